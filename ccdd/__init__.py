@@ -1,0 +1,1 @@
+"""Diffusion language models that denoise tokens and latents together."""
