@@ -1,0 +1,1 @@
+"""The networks, assembled from one set of layers."""

@@ -1,0 +1,43 @@
+"""Everything that fixes a network's shape. A checkpoint stores these fields."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ccdd.errors import require
+
+BackboneKind = Literal["dit", "mmdit", "moedit"]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    kind: BackboneKind
+    vocab_size: int
+    mask_id: int
+    width: int
+    depth: int  # blocks; for MMDiT, stages
+    heads: int
+    cond_dim: int = 128
+    latent_dim: int = 0  # 0: tokens alone
+    dropout: float = 0.0
+    learned_positions: int = 0  # absolute positions added to the rotary ones; 0: none
+    self_conditioning: bool = False
+    cross_rotary: bool = True  # MMDiT: rotary positions in cross-attention
+    experts: int = 2  # MoEDiT
+    active_experts: int = 1
+
+    def __post_init__(self) -> None:
+        require(
+            self.width % (2 * self.heads) == 0,
+            f"size.width={self.width} does not split into {self.heads} heads of even size. "
+            "Make it a multiple of 2 × size.heads.",
+        )
+        require(0 <= self.dropout < 1, f"model.dropout is {self.dropout}. Use a share from 0 up to, but not, 1.")
+        require(
+            1 <= self.active_experts <= self.experts,
+            f"model.active_experts is {self.active_experts}. Use 1 to model.experts ({self.experts}).",
+        )
+
+
+def matched_depth(kind: BackboneKind, dit_depth: int) -> int:
+    """The paper's proportions: 12 DiT blocks stand beside 6 MMDiT stages and 8 MoEDiT blocks."""
+    return {"dit": dit_depth, "mmdit": (dit_depth + 1) // 2, "moedit": max(1, round(dit_depth * 2 / 3))}[kind]

@@ -1,0 +1,118 @@
+"""What the backbones share: embeddings and clocks before the blocks, and the two outputs after them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ccdd.backbones.architecture import Architecture
+from ccdd.backbones.head import VocabularyHead, aligned
+from ccdd.backbones.layers import MLP_RATIO, AdaptiveNorm, ClockEmbedding, Context, rotary_tables, zero_linear
+from ccdd.diffusion.denoiser import Denoised, Routing
+
+
+class Streams(NamedTuple):
+    """The states between two blocks, each [B, L, D]."""
+
+    tokens: Tensor
+    latents: Tensor | None = None  # None where one stream carries both
+    routing: Routing | None = None
+
+
+class Backbone(nn.Module, ABC):
+    """Implements `ccdd.diffusion.denoiser.Denoiser`. A subclass supplies its block, and the walk through them."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.latent_dim, self.self_conditioning = architecture.latent_dim, architecture.self_conditioning
+        self.activation_checkpointing = False
+        width, cond_dim = architecture.width, architecture.cond_dim
+
+        self.embedding = nn.Embedding(aligned(architecture.vocab_size), width)
+        nn.init.uniform_(self.embedding.weight, -(width**-0.5), width**-0.5)
+        count = architecture.learned_positions
+        self.positions = nn.Parameter(torch.randn(count, width) * (3 * width) ** -0.5) if count else None
+        self.token_clock = ClockEmbedding(cond_dim)
+        self.blocks = nn.ModuleList(self.make_block() for _ in range(architecture.depth))
+        self.token_norm = AdaptiveNorm(width, cond_dim, gated=False)
+        self.head = VocabularyHead(width, architecture.vocab_size, architecture.mask_id)
+        if self.latent_dim:
+            self.latent_clock = ClockEmbedding(cond_dim)
+            self.latent_in = nn.Linear(self.latent_dim * (1 + self.self_conditioning), width)
+            with torch.no_grad():  # start at the size of a token's embedding, which it would otherwise drown
+                self.latent_in.weight.mul_(width**-0.5)
+                self.latent_in.bias.mul_((self.latent_in.in_features / width) ** 0.5)
+            self.latent_norm = AdaptiveNorm(width, cond_dim, gated=False)
+            self.latent_out = zero_linear(width, self.latent_dim)
+
+    @abstractmethod
+    def make_block(self) -> nn.Module: ...
+
+    @abstractmethod
+    def walk(self, tokens: Tensor, latents: Tensor | None, context: Context) -> Iterator[Streams]:
+        """The states before the first block, and after each."""
+
+    @abstractmethod
+    def block_flops(self, length: int) -> int:
+        """Forward floating-point operations of one block, for one token of a sequence of this length."""
+
+    def attention_flops(self, keys: int) -> int:
+        return 8 * self.architecture.width**2 + 4 * keys * self.architecture.width
+
+    def mlp_flops(self) -> int:
+        return 4 * MLP_RATIO * self.architecture.width**2
+
+    def training_flops(self, tokens: int, length: int, head_rows: int) -> int:
+        """The blocks' and the head's matrix products, forward and backward. Recomputation is not counted."""
+        blocks = tokens * len(self.blocks) * self.block_flops(length)
+        return (3 + self.self_conditioning) * blocks + 6 * head_rows * self.head.weight.numel()
+
+    def run(self, block: nn.Module, *inputs: Any) -> Any:
+        if self.activation_checkpointing and torch.is_grad_enabled():
+            return checkpoint(block, *inputs, use_reentrant=False)
+        return block(*inputs)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        latents: Tensor | None,
+        token_clock: Tensor,
+        latent_clock: Tensor,
+        attention_mask: Tensor | None = None,
+        estimate: Tensor | None = None,
+        layers: Collection[int] = (),
+    ) -> Denoised:
+        length = tokens.shape[1]
+        embedded, condition = self.embedding(tokens), self.token_clock(token_clock)
+        positions = 0 if self.positions is None else self.positions[:length]
+        projected = None
+        if self.latent_dim:
+            condition = condition + self.latent_clock(latent_clock)
+            given = [latents, estimate][: 1 + self.self_conditioning]
+            parts = [embedded.new_zeros(*tokens.shape, self.latent_dim) if part is None else part for part in given]
+            projected = self.latent_in(torch.cat(parts, -1)).to(embedded.dtype) + positions
+        tables = rotary_tables(length, self.architecture.width // self.architecture.heads, tokens.device)
+        context = Context(F.silu(condition), *tables, attention_mask)
+
+        states: dict[str, dict[int, Tensor]] = {}
+        routings = []
+        for layer, streams in enumerate(self.walk(embedded + positions, projected, context)):
+            if streams.routing is not None:
+                routings.append(streams.routing)
+            for name, state in (("tokens", streams.tokens), ("latents", streams.latents)):
+                if layer in layers and state is not None:
+                    states.setdefault(name, {})[layer] = state
+
+        predicted = routing = None
+        if self.latent_dim:
+            source = streams.tokens if streams.latents is None else streams.latents
+            predicted = self.latent_out(self.latent_norm(source, context.condition)[0]).to(embedded.dtype)
+        if routings:
+            imbalances, loads = zip(*routings, strict=True)
+            routing = Routing(torch.stack(imbalances).mean(0), torch.cat(loads))
+        return Denoised(self.token_norm(streams.tokens, context.condition)[0], predicted, states, routing)

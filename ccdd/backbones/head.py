@@ -1,0 +1,102 @@
+"""The vocabulary head. With 151,670 tokens it outweighs the blocks, so it only ever sees a chunk of positions."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ccdd.diffusion.denoiser import Criterion
+
+# Logits held at once. A GPU wants large products; on a CPU a chunk should not outgrow the weights by much.
+CHUNK_ELEMENTS = {"cuda": 2**28, "cpu": 2**22}
+MIN_CHUNK_ROWS = 256
+ALIGNMENT = 64  # matrix kernels are slow on a vocabulary that is not a multiple of this
+
+# (logits [n, V], which it may overwrite; their rows) → the summed loss, and its gradient in the logits
+LossAndGradient = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
+
+
+def aligned(vocab_size: int) -> int:
+    return -(-vocab_size // ALIGNMENT) * ALIGNMENT
+
+
+def chunk_rows(columns: int, device_type: str) -> int:
+    return max(MIN_CHUNK_ROWS, CHUNK_ELEMENTS[device_type] // columns)
+
+
+def _chunks(hidden: Tensor, columns: int) -> Iterator[slice]:
+    size = chunk_rows(columns, hidden.device.type)
+    return (slice(start, start + size) for start in range(0, len(hidden), size))
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes each chunk's gradients during the forward pass, so logits are neither kept nor computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, loss_and_gradient: LossAndGradient) -> Tensor:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        total = weight.new_zeros(())
+        d_hidden, d_weight, d_bias = torch.empty_like(hidden), torch.zeros_like(weight), torch.zeros_like(bias)
+        with torch.autocast(device, enabled=False):
+            inputs, matrix, offset = hidden.to(dtype), weight.to(dtype), bias.to(dtype)
+            for rows in _chunks(hidden, len(weight)):
+                loss, d_logits = loss_and_gradient(F.linear(inputs[rows], matrix, offset).to(weight.dtype), rows)
+                total += loss
+                d_bias += d_logits.sum(0)
+                d_logits = d_logits.to(dtype)
+                d_hidden[rows] = d_logits @ matrix
+                if dtype == weight.dtype:
+                    d_weight.addmm_(d_logits.T, inputs[rows])
+                else:
+                    d_weight += d_logits.T @ inputs[rows]
+        ctx.save_for_backward(d_hidden, d_weight, d_bias)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
+        return *(gradient * d_total for gradient in ctx.saved_tensors), None
+
+
+class VocabularyHead(nn.Module):
+    """Implements `ccdd.diffusion.denoiser.Head`. The mask id and the alignment columns are never predicted."""
+
+    banned: Tensor
+
+    def __init__(self, width: int, vocab_size: int, mask_id: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(aligned(vocab_size), width))
+        self.bias = nn.Parameter(torch.zeros(aligned(vocab_size)))
+        ids = torch.arange(aligned(vocab_size))
+        self.register_buffer("banned", (ids == mask_id) | (ids >= vocab_size), persistent=False)
+
+    def _offset(self) -> Tensor:
+        return self.bias.masked_fill(self.banned, -torch.inf)
+
+    def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        offset = self._offset()
+        for rows in _chunks(hidden, len(offset)):
+            with torch.autocast(hidden.device.type, enabled=False):  # scores and draws deserve float32
+                logits = F.linear(hidden[rows].to(offset.dtype), self.weight, offset)
+            yield rows, logits
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        def loss_and_gradient(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+            target, weight = targets[rows, None], weights[rows, None].to(logits.dtype)
+            logits -= logits.amax(1, keepdim=True)
+            at_target = logits.gather(1, target)
+            mass = logits.exp_().sum(1, keepdim=True)
+            gradient = logits.mul_(weight / mass).scatter_add_(1, target, -weight)  # weight · (softmax − one-hot)
+            return (weight * (mass.log() - at_target)).sum(), gradient
+
+        return _ChunkedLoss.apply(hidden, self.weight, self._offset(), loss_and_gradient)
+
+    def weighted_loss(self, hidden: Tensor, criterion: Criterion, weights: Tensor) -> Tensor:
+        def loss_and_gradient(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+            with torch.enable_grad():
+                loss = (criterion(logits.requires_grad_(), rows) * weights[rows]).sum()
+            return loss.detach(), torch.autograd.grad(loss, logits)[0]
+
+        return _ChunkedLoss.apply(hidden, self.weight, self._offset(), loss_and_gradient)

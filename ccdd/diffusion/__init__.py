@@ -1,0 +1,1 @@
+"""The mathematics: schedules, noising processes, objectives and likelihood bounds. Tensors in, tensors out."""

@@ -1,0 +1,57 @@
+"""The one interface between a network and training, sampling and likelihood."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+# (logits [n, V], the rows that they belong to) → a loss for each row [n]
+Criterion = Callable[[Tensor, slice], Tensor]
+
+
+class Routing(NamedTuple):
+    imbalance: Tensor  # [B]: the router's auxiliary loss for each sequence; 1 when it is balanced
+    load: Tensor  # [blocks, experts]: positions sent to each expert
+
+
+class Denoised(NamedTuple):
+    hidden: Tensor  # [B, L, D]: the head's input
+    latents: Tensor | None = None  # [B, L, d]: the predicted z_0
+    states: dict[str, dict[int, Tensor]] | None = None  # stream → layer → [B, L, D]; layer 0 is the embedding
+    routing: Routing | None = None
+
+
+class Head(Protocol):
+    """Linear in `hidden` [N, D], and applied a chunk of rows at a time so that N × V is never built."""
+
+    def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Chunks of float32 logits, with their rows. The mask id has logit −∞."""
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """Σ weights · cross-entropy, differentiable."""
+
+    def weighted_loss(self, hidden: Tensor, criterion: Criterion, weights: Tensor) -> Tensor:
+        """Σ weights · criterion, differentiable."""
+
+
+class Denoiser(Protocol):
+    @property
+    def head(self) -> Head: ...
+
+    @property
+    def latent_dim(self) -> int:
+        """0 for a model of tokens alone."""
+
+    @property
+    def self_conditioning(self) -> bool: ...
+
+    def __call__(
+        self,
+        tokens: Tensor,  # [B, L]
+        latents: Tensor | None,  # [B, L, d]; None drops them, which is the same as zeros
+        token_clock: Tensor,  # [B]: m(t)
+        latent_clock: Tensor,  # [B]: t
+        attention_mask: Tensor | None = None,  # [B, L]: false at batch padding
+        estimate: Tensor | None = None,  # [B, L, d]: an earlier ẑ_0, for self-conditioning; None is zeros
+        layers: Collection[int] = (),  # whose states to return
+    ) -> Denoised: ...

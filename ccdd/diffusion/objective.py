@@ -1,0 +1,129 @@
+"""The training loss: L = γ_disc · L_disc + γ_cont · L_cont."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ccdd.diffusion.denoiser import Denoiser, Head, Routing
+from ccdd.diffusion.noise import Noise
+from ccdd.diffusion.process import Clean, Process
+from ccdd.errors import require
+
+TIME_MARGIN = 1e-4  # training times keep this far from 0 and 1, where weights diverge
+MAX_LATENT_WEIGHT = 10.0
+
+
+class Losses(NamedTuple):
+    """Sums, not means: the caller divides by the tokens of the whole step, however that is split up."""
+
+    tokens: Tensor  # weighted token loss, over the scored tokens
+    latents: Tensor  # weighted squared error, over the real tokens
+    latent_error: Tensor  # the same without its weight
+    balance: Tensor  # the router's loss, over the real tokens
+    head_rows: int  # positions that the vocabulary head was applied to
+    routing: Routing | None
+
+
+@dataclass(frozen=True)
+class Objective:
+    token_weight: Literal["bound", "linear", "constant"] = "linear"  # m′/m, 2(1 − t) or 1
+    latent_weight: Literal["inverse_signal", "inverse_snr", "constant"] = "inverse_signal"  # 1/(1 − t), t/(1 − t) or 1
+    gamma_disc: float = 1.0
+    gamma_cont: float = 1.0
+    gamma_balance: float = 0.01
+    p_r: float | Literal["uniform"] = "uniform"
+    p_drop: float = 0.15
+    p_prompt: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("p_r", "p_drop", "p_prompt"):
+            value = getattr(self, name)
+            require(value == "uniform" or 0 <= value <= 1, f"{name} is {value}. It is a probability, from 0 to 1.")
+        for name in ("gamma_disc", "gamma_cont", "gamma_balance"):
+            require(getattr(self, name) >= 0, f"loss.{name} is {getattr(self, name)}. It cannot be negative.")
+
+    def __call__(self, model: Denoiser, process: Process, clean: Clean, noise: Noise, batch_size: int) -> Losses:
+        """`noise.index` holds each row's slot among the step's `batch_size`, over which times are stratified."""
+        t = TIME_MARGIN + (1 - 2 * TIME_MARGIN) * noise.lattice("time", 1 / batch_size)
+        m = process.schedule.token_clock(t)
+        if not process.tokens.masks_only:
+            m = m.clamp(max=1 - TIME_MARGIN)
+        if self.p_prompt > 0:
+            clean = clean._replace(scored=clean.scored & ~random_prompts(clean.scored, self.p_prompt, noise))
+        tokens = process.noisy_tokens(clean, m, noise)
+
+        latents = estimate = None
+        if model.latent_dim:
+            p_r = noise.uniform("p_r", 1) if isinstance(self.p_r, str) else self.p_r
+            kept = noise.uniform("drop") >= self.p_drop
+            latents = process.noisy_latents(clean, tokens, t, p_r, noise) * kept[:, None, None]
+            if model.self_conditioning:
+                with torch.no_grad():
+                    first = model(tokens, latents, m, t, clean.attention_mask).latents
+                assert first is not None
+                estimate = first * (kept & (noise.uniform("self") < 0.5))[:, None, None]
+        output = model(tokens, latents, m, t, clean.attention_mask, estimate)
+
+        token_loss, head_rows = self._token_loss(model.head, process, clean, tokens, output.hidden, t, m)
+        latent_loss = error = balance = token_loss.new_zeros(())
+        if output.latents is not None:
+            errors = clean.over_real((output.latents.float() - process.target(clean)).square().mean(-1)) * kept
+            latent_loss, error = (errors * self._latent_weights(t).float()).sum(), errors.detach().sum()
+        if output.routing is not None:
+            balance = clean.over_real(output.routing.imbalance[:, None].expand(tokens.shape)).sum()
+        return Losses(token_loss, latent_loss, error, balance, head_rows, output.routing)
+
+    def total(self, losses: Losses, scored: int, real: int) -> Tensor:
+        """This part's share of the mean loss of a step that has so many scored and real tokens."""
+        continuous = self.gamma_cont * losses.latents + self.gamma_balance * losses.balance
+        return self.gamma_disc * losses.tokens / scored + continuous / real
+
+    def _latent_weights(self, t: Tensor) -> Tensor:
+        if self.latent_weight == "constant":
+            return torch.ones_like(t)
+        return ((t if self.latent_weight == "inverse_snr" else 1) / (1 - t)).clamp(max=MAX_LATENT_WEIGHT)
+
+    def _token_loss(
+        self, head: Head, process: Process, clean: Clean, tokens: Tensor, hidden: Tensor, t: Tensor, m: Tensor
+    ) -> tuple[Tensor, int]:
+        noising = process.tokens
+        needed = clean.scored & (tokens == noising.mask_id) if noising.masks_only else clean.scored
+        rows, columns = needed.nonzero(as_tuple=True)
+        hidden, targets, t, m = hidden[rows, columns], clean.tokens[rows, columns], t[rows], m[rows]
+        if self.token_weight == "linear":
+            weights = 2 * (1 - t)
+        else:
+            weights = process.schedule.token_speed(t) / m if self.token_weight == "bound" else torch.ones_like(t)
+        if noising.masks_only:
+            return head.cross_entropy(hidden, targets, weights.float()), len(rows)
+
+        noisy = tokens[rows, columns]
+        if self.token_weight == "bound":
+            jumps = noising.rate(noisy, m) / noising.probability(noisy, (noisy == targets).double(), m)
+            weights = process.schedule.token_speed(t) * jumps
+        else:
+            # GIDD+: a random token counts half as much as a mask, and a clean one hardly at all. The divergence at
+            # a mask is about (1 − m) times the cross-entropy, which the division undoes.
+            untouched = (noising.odds or 1.0) / noising.vocab_size * (m / (1 - m)).sqrt()
+            relative = torch.where(noisy == targets, untouched.clamp(max=1), 1.0 + (noisy == noising.mask_id)) / 2
+            weights = weights * relative / (1 - m)
+
+        def criterion(logits: Tensor, part: slice) -> Tensor:
+            return noising.divergence(logits, targets[part], noisy[part], m[part])
+
+        return head.weighted_loss(hidden, criterion, weights.float()), len(rows)
+
+
+def random_prompts(scored: Tensor, probability: float, noise: Noise) -> Tensor:
+    """[B, L] bool: positions to leave clean at any noise level, as sampling does with a prompt or a template.
+
+    A chosen sequence gets a prefix, or (half the time) every other stretch between four random cuts.
+    """
+    place = (scored.cumsum(1) - 0.5) / scored.sum(1, keepdim=True).clamp(min=1)
+    cuts = noise.uniform("cuts", 4)
+    chosen, is_prefix, parity = noise.uniform("prompt", 3, 1).unbind(1)
+    stretch = (place[..., None] > cuts[:, None]).sum(-1)
+    given = torch.where(is_prefix < 0.5, place < cuts[:, :1], (stretch % 2 == 0) == (parity < 0.5))
+    return given & (chosen < probability)

@@ -1,0 +1,1 @@
+"""The one denoising loop, with its reveal rules and guidance."""
