@@ -1,1 +1,22 @@
-"""Diffusion language models that denoise tokens and latents together."""
+"""Diffusion language models that denoise tokens and latents together.
+
+The public Python interface is `load`, the `generate` method of what it returns, and `UserError`.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from ccdd.errors import UserError
+
+if TYPE_CHECKING:
+    from ccdd.pretrained import load
+
+__all__ = ["UserError", "load"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    if name == "load":  # imported late, so that `ccdd --help` does not wait for torch
+        from ccdd.pretrained import load
+
+        return load
+    raise AttributeError(f"module 'ccdd' has no attribute {name!r}")

@@ -110,7 +110,7 @@ class MLP(nn.Module):
         self.down = nn.Linear(MLP_RATIO * width, width)
 
     def forward(self, states: Tensor, context: Context | None = None) -> Tensor:
-        return self.down(F.gelu(self.up(states), approximate="tanh"))
+        return self.down(F.gelu(self.up(states)))
 
 
 class Residual(nn.Module):

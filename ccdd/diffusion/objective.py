@@ -13,6 +13,8 @@ from ccdd.errors import require
 
 TIME_MARGIN = 1e-4  # training times keep this far from 0 and 1, where weights diverge
 MAX_LATENT_WEIGHT = 10.0
+TokenWeight = Literal["bound", "linear", "constant"]  # m′/m, 2(1 − t) or 1
+LatentWeight = Literal["inverse_signal", "inverse_snr", "constant"]  # 1/(1 − t), t/(1 − t) or 1
 
 
 class Losses(NamedTuple):
@@ -28,8 +30,8 @@ class Losses(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective:
-    token_weight: Literal["bound", "linear", "constant"] = "linear"  # m′/m, 2(1 − t) or 1
-    latent_weight: Literal["inverse_signal", "inverse_snr", "constant"] = "inverse_signal"  # 1/(1 − t), t/(1 − t) or 1
+    token_weight: TokenWeight = "linear"
+    latent_weight: LatentWeight = "inverse_signal"
     gamma_disc: float = 1.0
     gamma_cont: float = 1.0
     gamma_balance: float = 0.01
@@ -62,6 +64,7 @@ class Objective:
             if model.self_conditioning:
                 with torch.no_grad():
                     first = model(tokens, latents, m, t, clean.attention_mask).latents
+                torch.clear_autocast_cache()  # weights cast under no_grad would be reused, and get no gradient
                 assert first is not None
                 estimate = first * (kept & (noise.uniform("self") < 0.5))[:, None, None]
         output = model(tokens, latents, m, t, clean.attention_mask, estimate)

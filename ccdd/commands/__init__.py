@@ -1,0 +1,1 @@
+"""The command line. Configs are composed and checked here, and only plain values travel further."""

@@ -1,0 +1,67 @@
+"""`ccdd evaluate`."""
+
+import importlib
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import PositiveInt
+
+from ccdd.checkpoint import find_checkpoint
+from ccdd.commands.config import group_options
+from ccdd.commands.outputs import output_folder, split_sampler
+from ccdd.data.sources import make_source
+from ccdd.devices import pick_device
+from ccdd.errors import require
+from ccdd.evaluation.task import Job, write_results
+from ccdd.pretrained import Weights
+from ccdd.storage import cache_root
+from ccdd.validation import validated
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EncoderLocation:
+    name: str | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    checkpoint: str | list[str]
+    weights: Weights
+    encoder: EncoderLocation
+    seed: int
+    batch_size: PositiveInt
+    device: str
+    output_dir: str | None
+    cache_dir: str | None
+    data: dict[str, Any] | None = None
+
+
+def run(config: dict[str, Any], chosen: list[str]) -> None:
+    """A task is a module of `ccdd.evaluation` with a `Settings` dataclass and an `evaluate` function."""
+    require(config["checkpoint"], "Say what to evaluate: checkpoint=<run folder or .ckpt file>, or a list of them.")
+    sampler, others = split_sampler(config)
+    options = dict(others.pop("task"))
+    name = options.pop("name")
+    require(
+        name in group_options("task"), f"There is no task {name!r}. Choose from {', '.join(group_options('task'))}."
+    )
+    if sampler:  # a task that samples has these options at the top level, as `ccdd sample` does
+        options |= {"sampler": sampler, "seeds": others.pop("seeds"), "num_samples": others.pop("num_samples")}
+    task, settings = importlib.import_module(f"ccdd.evaluation.{name}"), validated(Settings, others)
+    task_settings = validated(task.Settings, options)
+    names = settings.checkpoint if isinstance(settings.checkpoint, list) else [settings.checkpoint]
+    job = Job(
+        checkpoints={name: find_checkpoint(name) for name in names},
+        weights=settings.weights,
+        data=settings.data and make_source(settings.data).settings(),
+        encoder_name=settings.encoder.name,
+        seed=settings.seed,
+        batch_size=settings.batch_size,
+        device=pick_device(settings.device),
+        cache=cache_root(settings.cache_dir),
+        folder=output_folder(config, name),
+    )
+    log.info(f"Wrote {write_results(job, config, task.evaluate(job, task_settings))}")

@@ -1,0 +1,82 @@
+"""`ccdd sample`."""
+
+import json
+import logging
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ccdd.commands.outputs import output_folder, split_sampler
+from ccdd.data.sources import make_source
+from ccdd.errors import require
+from ccdd.evaluation.tables import printable
+from ccdd.evaluation.task import fresh_path
+from ccdd.evaluation.trajectory import write_trajectory
+from ccdd.pretrained import Weights, load
+from ccdd.storage import cache_root, write_text
+from ccdd.validation import validated
+
+log = logging.getLogger(__name__)
+SHOWN = 16  # samples on the terminal and on the trajectory page
+
+
+@dataclass(frozen=True)
+class Settings:
+    checkpoint: str
+    weights: Weights
+    num_samples: int
+    prompt: str | None
+    prompt_file: str | None
+    template: str | None
+    length: int | None
+    encoding: str
+    trajectory: bool
+    seed: int
+    batch_size: int
+    device: str
+    output_dir: str | None
+
+
+def _read_prompts(path: str, encoding: str) -> list[str]:
+    """Through the readers of `data=text`, so a prompt file may be saved in any way that a corpus may."""
+    source = make_source({"kind": "text", "valid": path, "encoding": encoding})
+    return [record.text for record in source.corpus("valid", 1, cache_root()).records()]
+
+
+def run(config: dict[str, Any], chosen: list[str]) -> None:
+    require(config["checkpoint"] is not None, "Say which model to sample from: checkpoint=<run folder or .ckpt file>.")
+    options, others = split_sampler(config)
+    settings, folder = validated(Settings, others), output_folder(config, "sample")
+    given = [name for name in ("prompt", "prompt_file", "template") if config[name] is not None]
+    require(len(given) <= 1, f"{' and '.join(given)} exclude each other. Give one.")
+    prompts = (
+        settings.prompt if settings.prompt_file is None else _read_prompts(settings.prompt_file, settings.encoding)
+    )
+
+    model = load(settings.checkpoint, weights=settings.weights, device=settings.device)
+    sampler = model.sampler(**options)
+    canvases = model.canvases(settings.num_samples, prompts, settings.template, settings.length)
+    samples = model.sample(canvases, sampler, settings.seed, settings.batch_size, SHOWN * settings.trajectory, True)
+
+    origin = {"checkpoint": str(model.path), "step": model.step, "weights": model.weights, "seed": settings.seed}
+    lines = []
+    for sample in samples:
+        line: dict[str, Any] = {"text": sample.text, "nfe": sample.nfe, "index": sample.index}
+        if prompts is not None:
+            line["prompt"] = prompts if isinstance(prompts, str) else prompts[sample.index // settings.num_samples]
+        lines.append(line)
+    path = fresh_path(folder / "samples.jsonl")
+    # Escaped to ASCII, since some readers also break lines at U+0085 and U+2028.
+    write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
+    write_text(
+        fresh_path(folder / "sampling.json"), json.dumps({**config, **origin, **asdict(sampler)}, indent=2) + "\n"
+    )
+    for sample in samples[:SHOWN]:
+        print(f"[{sample.index}] {printable(sample.text.strip())}\n")
+    passes = sum(sample.nfe for sample in samples) / len(samples)
+    log.info(
+        f"{len(samples)} samples in {path}: {sampler.steps} steps, {passes:.1f} network passes each, {model.weights} weights."
+    )
+    if settings.trajectory:
+        title = f"{model.path}: {sampler.steps} steps, reveal={sampler.reveal}, guidance={sampler.guidance}"
+        write_trajectory(page := fresh_path(folder / "trajectory.html"), samples, model.spec.tokenizer, title)
+        log.info(f"Open {page} to watch them form.")

@@ -1,0 +1,101 @@
+"""`ccdd train`."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ccdd.callbacks.checkpoints import Stopped
+from ccdd.checkpoint import FOLDER, LAST
+from ccdd.commands.config import read_settings
+from ccdd.data.sources import make_source
+from ccdd.devices import pick_device, process_device
+from ccdd.evaluation.tables import print_table
+from ccdd.pretrained import load
+from ccdd.spec import ModelSpec
+from ccdd.storage import fingerprint
+from ccdd.training import assemble
+from ccdd.training.changes import check_resume, identity, inherit
+from ccdd.training.dry_run import estimate
+from ccdd.training.folder import RunFolder, is_first_rank
+from ccdd.training.settings import TrainSettings
+from ccdd.training.trainer import make_trainer, world_size
+from ccdd.validation import validated
+
+log = logging.getLogger(__name__)
+
+
+def _quiet_libraries() -> None:
+    """Keep Lightning's banners, and its advice about what we do on purpose, out of the output."""
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for message in ("You're resuming from a checkpoint that ended", ".*LeafSpec", "GPU available but not used"):
+        warnings.filterwarnings("ignore", message)
+    if not is_first_rank():
+        logging.getLogger("ccdd").setLevel(logging.ERROR)
+
+
+def _output_dir(settings: TrainSettings, config: dict[str, Any]) -> Path:
+    name = f"{settings.model.name}-{settings.size.name}-{config['data']['kind']}-{fingerprint(identity(config))[:6]}"
+    return Path(settings.output_dir or Path("runs", name)).expanduser()
+
+
+def run(config: dict[str, Any], chosen: list[str]) -> None:
+    """`chosen` names the options that the command line sets."""
+    _quiet_libraries()
+    parent = None if config["checkpoint"] is None else load(str(config["checkpoint"]), device="cpu")
+    if parent is not None:
+        inherit(config, parent.config, read_settings("train", []), chosen)
+    source = make_source(config["data"])
+    config["data"] = source.settings()
+    for section in (config["encoder"], config["tokenizer"]):  # so that the checkpoint finds them from any folder
+        if isinstance(section["name"], str) and Path(section["name"]).expanduser().is_dir():
+            section["name"] = str(Path(section["name"]).expanduser().resolve())
+    settings = validated(TrainSettings, config)
+    settings.objective()  # checked before any data is read
+    device = process_device(pick_device(settings.trainer.accelerator), settings.trainer.devices)
+    world_size(settings, device)
+
+    folder = RunFolder(_output_dir(settings, config))
+    before = folder.earlier_config()
+    changes = [] if before is None else check_resume(before, config, str(folder.path))
+    earlier = ModelSpec.from_state(folder.stored["model"]) if folder.stored else parent.spec if parent else None
+    data = assemble.make_data(settings, source, earlier)
+    if before is not None:
+        check_resume(before, config, str(folder.path), folder.stored.get("data_key", data.key) == data.key)
+    if folder.step >= settings.max_steps and folder.last_is_intact:
+        log.info(f"{folder.path} has already trained for {folder.step} steps. Raise max_steps to go on.")
+        return
+
+    encoder = assemble.make_encoder(settings, data, earlier, device)
+    spec = assemble.make_spec(settings, data, encoder, earlier)
+    module = assemble.make_module(settings, spec, encoder, device, {"config": config, "data_key": data.key})
+    if parent is not None and not folder.stored:
+        module.denoiser.load_state_dict(parent.denoiser.state_dict())
+        log.info(f"Fine-tuning the {parent.weights} weights of {parent.path}.")
+    del parent
+    cache = assemble.plan_cache(settings, data, encoder)
+    if settings.dry_run:
+        print_table(
+            f"Dry run of {folder.path}", ["", ""], list(estimate(settings, module, data, cache, device).items())
+        )
+        return
+
+    if folder.resume_from is not None:
+        log.info(f"Resuming {folder.path} from step {folder.step}.")
+    if changes:
+        log.info("\n".join(["These settings have changed:", *changes]))
+    count = sum(weight.numel() for weight in module.parameters())
+    log.info(f"Training {spec.name} ({count:,} parameters, {spec.tokenizer.vocab_size:,} tokens) in {folder.path}")
+    with folder.claimed():
+        module.run["run_id"] = folder.run_id()
+        trainer = make_trainer(settings, folder, module, data, device, cache)
+        if is_first_rank():
+            folder.write_config(config)
+        try:
+            trainer.fit(module, datamodule=data, ckpt_path=folder.resume_from, weights_only=True)
+        except Stopped as stop:
+            log.warning(str(stop))
+            # Lightning's launcher kills the first rank as soon as another exits with an error.
+            raise SystemExit(stop.exit_code if is_first_rank() else 0) from None
+    log.info(f"Saved {folder.path / FOLDER / LAST}")

@@ -1,0 +1,56 @@
+"""Which device to use, and in what precision."""
+
+import os
+import time
+from collections.abc import Callable
+
+import torch
+
+from ccdd.errors import UserError, require
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """`auto` is CUDA if there is one, else the CPU. Apple's MPS lacks the float64 that draws and bounds need."""
+    try:
+        device = torch.device({"auto": "cuda" if torch.cuda.is_available() else "cpu", "gpu": "cuda"}.get(name, name))
+    except RuntimeError:
+        raise UserError(f"{name!r} is not a device. Use auto, cpu, cuda or cuda:N.") from None
+    require(device.type in ("cpu", "cuda"), f"{name!r} is not supported. Use auto, cpu, cuda or cuda:N.")
+    found = device.type == "cpu" or (device.index or 0) < torch.cuda.device_count()
+    require(found, f"{name} was asked for, but torch sees {torch.cuda.device_count()} CUDA devices. Use auto or cpu.")
+    return device
+
+
+def has_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device))
+
+
+def seconds_for(work: Callable[[], object], device: torch.device, repeats: int = 3) -> float:
+    """The shortest of a few runs."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Floating-point operations a second in a large matrix product."""
+    size = 8192 if device.type == "cuda" else 512
+    matrix = torch.full((size, size), 0.5, dtype=dtype, device=device)
+    return 2 * size**3 / seconds_for(lambda: matrix @ matrix, device, repeats=5)
+
+
+def process_device(kind: torch.device, chosen: object = None) -> torch.device:
+    """This process's own device, before Lightning has set it. `chosen` may be a list of GPU indices."""
+    if kind.type == "cpu":
+        return kind
+    rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    return torch.device("cuda", chosen[rank] if isinstance(chosen, list) else rank % torch.cuda.device_count())

@@ -1,0 +1,1 @@
+"""Frozen targets for the latent process, and their cache."""

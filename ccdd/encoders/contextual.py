@@ -1,0 +1,108 @@
+"""Targets from a layer of a frozen pretrained model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ccdd.data.tokenizer import Tokenizer
+from ccdd.devices import has_bf16
+from ccdd.encoders.alignment import align
+from ccdd.encoders.base import Encoder, digest, standardise
+from ccdd.encoders.projection import Projection, truncation
+from ccdd.errors import UserError, first_line, require
+from ccdd.storage import fingerprint
+
+
+def _load(name: str, revision: str | None) -> Any:
+    """The transformer inside a sentence-transformers model or a plain one: we want token states, not their pool."""
+    from sentence_transformers import SentenceTransformer
+
+    try:
+        wrapper = SentenceTransformer(name, revision=revision, device="cpu", model_kwargs={"dtype": torch.float32})
+    except Exception as error:  # the hub client, safetensors and transformers each raise their own kinds
+        raise UserError(
+            f"The encoder {name!r} could not be loaded: {first_line(error)}\n"
+            "Check the name and the connection, point encoder.name at a downloaded folder, "
+            "or use encoder=lookup, which needs no download."
+        ) from error
+    model = wrapper.transformers_model
+    require(model is not None, f"The encoder {name!r} holds no transformer, so it has no token states. Choose another.")
+    return model.eval().requires_grad_(False)
+
+
+class ContextualEncoder(Encoder):
+    """Layer 0 is the embedding, and the last layer is after the model's final norm. Starts with a truncation."""
+
+    def __init__(self, name: str, revision: str | None, layer: int, dim: int, tokenizer: Tokenizer) -> None:
+        self.model = _load(name, revision)
+        config = self.model.config
+        depth, width = config.num_hidden_layers, config.hidden_size
+        require(
+            -depth - 1 <= layer <= depth,
+            f"encoder.layer is {layer}, but {name} has layers 0 to {depth}. Use one of those, or -1 for the last.",
+        )
+        require(dim <= width, f"encoder.dim is {dim}, but {name} is only {width} wide. Lower it.")
+        self.name, self.layer, self.dim, self.is_last = name, layer % (depth + 1), dim, layer in (-1, depth)
+        self.revision = getattr(config, "_commit_hash", None) or revision
+        # The pooler is unused, and left at random values by checkpoints that lack one.
+        self.weights = digest(value for key, value in self.model.named_parameters() if not key.startswith("pooler."))
+        self.projection = truncation(width, dim)
+        self.tokenizer, self.own_tokenizer = tokenizer, Tokenizer.from_pretrained(name, self.revision)
+        self.shares_tokenizer = tokenizer.fingerprint == self.own_tokenizer.fingerprint
+        self.table_size = self.model.get_input_embeddings().num_embeddings
+        # RoBERTa's positions start after its padding index.
+        first = getattr(getattr(self.model, "embeddings", None), "padding_idx", None)
+        self.window = getattr(config, "max_position_embeddings", 2**30) - (0 if first is None else first + 1)
+        for module in self.model.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == depth:
+                del module[self.layer + 1 :]  # one more than needed: the last state alone gets the final norm
+                break
+
+    @property
+    def reads_masks(self) -> bool:
+        return self.shares_tokenizer and self.tokenizer.mask_id < self.table_size
+
+    @property
+    def key(self) -> str:
+        """Changes with anything that changes the targets."""
+        tokenizers = (self.tokenizer.fingerprint, self.own_tokenizer.fingerprint)
+        return fingerprint(self.weights, self.layer, digest(self.projection), tokenizers)
+
+    def _read(self, tokens: Tensor, real: Tensor | None) -> Tensor:
+        """[B, L, width]. A sequence longer than the encoder's window is read in parts."""
+        tokens = tokens.masked_fill(tokens >= self.table_size, 0)  # an end token that we had to add ourselves
+        parts = []
+        for start in range(0, tokens.shape[1], self.window):
+            part = slice(start, start + self.window)
+            mask = None if real is None else real[:, part].long()
+            output = self.model(tokens[:, part], attention_mask=mask, output_hidden_states=not self.is_last)
+            parts.append(output.last_hidden_state if self.is_last else output.hidden_states[self.layer])
+        states = torch.cat(parts, 1).float()
+        return states if real is None else states.masked_fill(~real[..., None], 0)
+
+    @torch.no_grad()
+    def states(self, tokens: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """[B, L, width] in float32, before the projection."""
+        with torch.autocast(tokens.device.type, enabled=False):
+            if self.shares_tokenizer:
+                return self._read(tokens, attention_mask)
+            alignment = align(tokens, attention_mask, self.tokenizer, self.own_tokenizer)
+            return alignment.weights @ self._read(alignment.tokens, alignment.real)
+
+    def __call__(self, tokens: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        with torch.autocast(tokens.device.type, enabled=False):
+            latents = standardise(self.projection(self.states(tokens, attention_mask)))
+        return latents.half().float()  # the cache's precision, so that using the cache changes nothing
+
+    def to(self, device: torch.device) -> None:
+        self.model.to(device)
+        if has_bf16(device):
+            for parameter in self.model.parameters():  # buffers, such as rotary frequencies, keep their precision
+                parameter.data = parameter.data.bfloat16()
+        self.projection = Projection(*(tensor.to(device) for tensor in self.projection))
+
+    def state(self) -> dict[str, Any]:
+        mean, matrix = (tensor.cpu() for tensor in self.projection)
+        identity = {"name": self.name, "revision": self.revision, "layer": self.layer, "weights": self.weights}
+        return {**identity, "mean": mean, "matrix": matrix}

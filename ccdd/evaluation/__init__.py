@@ -1,0 +1,1 @@
+"""The tasks behind `ccdd evaluate`, and their tables and plots."""

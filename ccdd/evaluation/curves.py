@@ -1,0 +1,75 @@
+"""`task=curves`: several runs' validation perplexity by step, and how soon each reaches the first run's final figure."""
+
+import logging
+from dataclasses import dataclass
+
+from ccdd.checkpoint import read_checkpoint
+from ccdd.errors import require
+from ccdd.evaluation.plots import LIKELIHOODS, log_y, panels, plain, save
+from ccdd.evaluation.tables import print_table
+from ccdd.evaluation.task import Job, Run
+from ccdd.history import FILE, read_history, series
+from ccdd.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+MEASURES = ("ppl_bound", "ppl_paper")
+
+
+@dataclass(frozen=True)
+class Settings:
+    pass
+
+
+def speedup(curve: dict[str, list], target: float, target_step: int) -> float | None:
+    """How many times fewer steps the curve takes to its first validation at or below the target."""
+    return next((target_step / step for step, value in zip(*curve.values(), strict=True) if value <= target), None)
+
+
+def evaluate(job: Job, settings: Settings) -> list[Run]:
+    runs: list[Run] = []
+    setups = set()
+    for name, path in job.checkpoints.items():
+        stored, history = read_checkpoint(path)["ccdd"], read_history(path.parents[1])
+        spec, config = ModelSpec.from_state(stored["model"]), stored["config"]
+        require(
+            series(history, "val/ppl_bound")[0],
+            f"{path.parents[1] / FILE} holds no validation perplexity. Give the folder of a run that has validated.",
+        )
+        setups.add((stored["data_key"], config["batch_size"], config["validation"]["limit"]))
+        # Without a latent there is nothing to leak, and the paper's protocol is the bound.
+        columns = {measure: f"val/{measure if spec.is_joint else 'ppl_bound'}" for measure in MEASURES}
+        curves = {
+            key: dict(zip(("steps", "values"), series(history, column), strict=True)) for key, column in columns.items()
+        }
+        weights = "ema" if config["ema"] else "raw"
+        runs.append({"checkpoint": name, "model": spec.name, "weights": weights, "curves": curves})
+    if len(setups) > 1:
+        log.warning(
+            "These runs differ in text, tokenizer, batch size or validation limit, so their curves do not compare."
+        )
+
+    figure, axes = panels(len(MEASURES))
+    for measure, panel in zip(MEASURES, axes, strict=True):
+        steps, values = runs[0]["curves"][measure].values()
+        for run in runs:
+            run.setdefault("speedup", {})[measure] = speedup(run["curves"][measure], values[-1], steps[-1])
+            panel.plot(*run["curves"][measure].values(), marker=".", label=plain(run["checkpoint"]))
+        panel.axhline(values[-1], color="black", linestyle=":", linewidth=1)
+        panel.set(title=LIKELIHOODS[measure], xlabel="optimizer step", ylabel="validation perplexity", xscale="log")
+        log_y(panel)
+    axes[0].legend(frameon=False)
+    save(figure, job.new_file("curves.png"))
+
+    rows = []
+    for run in runs:
+        cells = [run["checkpoint"]]
+        for measure in MEASURES:
+            factor = run["speedup"][measure]
+            cells += [
+                f"{run['curves'][measure]['values'][-1]:.2f}",
+                "not reached" if factor is None else f"{factor:.1f}×",
+            ]
+        rows.append(cells)
+    header = ["run", "last ppl_bound", "speed-up", "last ppl_paper (not a bound)", "speed-up"]
+    print_table(f"Speed-up: in steps, to the last figure of {runs[0]['checkpoint']}", header, rows)
+    return runs

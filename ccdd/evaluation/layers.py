@@ -1,0 +1,68 @@
+"""`task=layers`: held-out token loss against latent loss, for runs whose targets come from different encoder layers."""
+
+from dataclasses import dataclass
+
+import torch
+from pydantic import PositiveInt
+
+from ccdd.data.loaders import evaluation_batches
+from ccdd.devices import mixed_precision
+from ccdd.diffusion.noise import Noise
+from ccdd.diffusion.objective import Objective
+from ccdd.encoders.build import restore_encoder
+from ccdd.errors import UserError
+from ccdd.evaluation.plots import panels, plain, save
+from ccdd.evaluation.tables import print_table
+from ccdd.evaluation.task import Job, Run
+from ccdd.metrics.likelihood import clean_batch
+from ccdd.pretrained import LanguageModel
+
+# One unweighted yardstick, whatever each run was trained with.
+YARDSTICK = Objective(token_weight="constant", latent_weight="constant", p_r="uniform", p_drop=0.0)
+
+
+@dataclass(frozen=True)
+class Settings:
+    limit: PositiveInt | None
+
+
+@torch.no_grad()
+def _measure(job: Job, model: LanguageModel, limit: int | None) -> Run:
+    spec = model.spec
+    if spec.encoder is None:
+        raise UserError(f"{model.path} is {spec.name}, which has no latent. task=layers compares joint models.")
+    encoder, (_, split) = restore_encoder(spec.encoder, spec.tokenizer, job.encoder_name), job.held_out(model)
+    encoder.to(job.device)
+    rows, totals = min(limit or len(split), len(split)), torch.zeros(4, dtype=torch.float64)
+    for batch in evaluation_batches(split, job.batch_size, limit):
+        batch = batch.to(job.device)
+        with mixed_precision(job.device):
+            clean, noise = clean_batch(batch, spec, encoder), Noise(batch.index, ("layers", job.seed))
+            losses = YARDSTICK(model.denoiser, spec.process, clean, noise, rows)
+        totals += torch.tensor([float(losses.tokens), losses.head_rows, float(losses.latents), int(batch.real.sum())])
+    return {
+        "layer": spec.encoder.get("layer"),
+        "token_loss": float(totals[0] / totals[1]),
+        "latent_loss": float(totals[2] / totals[3]) / spec.process.schedule.latent_scale**2,
+        "data": split.info,
+    }
+
+
+def evaluate(job: Job, settings: Settings) -> list[Run]:
+    runs = [entry | _measure(job, model, settings.limit) for model, entry in job.models()]
+    labels = ["lookup" if run["layer"] is None else f"layer {run['layer']}" for run in runs]
+    figure, (panel,) = panels(1, width=6)
+    for run, label in zip(runs, labels, strict=True):
+        point = (run["latent_loss"], run["token_loss"])
+        panel.scatter(*point, label=plain(run["checkpoint"]))
+        panel.annotate(label, point, xytext=(6, 4), textcoords="offset points")
+    panel.margins(0.2)
+    panel.set(xlabel="latent loss (squared error a dimension)", ylabel="token loss (nats a masked token)")
+    panel.legend(frameon=False)
+    save(figure, job.new_file("layers.png"))
+    rows = [
+        [run["checkpoint"], label, f"{run['token_loss']:.4f}", f"{run['latent_loss']:.4f}"]
+        for run, label in zip(runs, labels, strict=True)
+    ]
+    print_table("Held-out losses, averaged over noise levels", ["run", "targets", "token loss", "latent loss"], rows)
+    return runs

@@ -1,0 +1,117 @@
+"""`task=perplexity`."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ccdd.data.loaders import evaluation_batches
+from ccdd.data.store import Split
+from ccdd.devices import mixed_precision
+from ccdd.encoders.base import Encoder
+from ccdd.encoders.build import restore_encoder
+from ccdd.errors import UserError
+from ccdd.evaluation.plots import LIKELIHOODS, panels, plain, save
+from ccdd.evaluation.tables import print_table, with_error
+from ccdd.evaluation.task import Job, Run
+from ccdd.metrics.likelihood import Likelihoods, LikelihoodSettings, measures
+from ccdd.pretrained import LanguageModel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings(LikelihoodSettings):
+    with_latents: bool = True
+
+
+def _encoder(job: Job, model: LanguageModel, settings: Settings) -> Encoder | None:
+    """`ppl_bound` needs no encoder, so one that cannot be had only costs the other figures."""
+    spec = model.spec
+    optional = "ppl_bound" in measures(spec)
+    if spec.encoder is None or (optional and not settings.with_latents):
+        return None
+    try:
+        encoder = restore_encoder(spec.encoder, spec.tokenizer, job.encoder_name)
+    except UserError as error:
+        if job.encoder_name or not optional:
+            raise
+        reason = str(error).splitlines()[0]
+        log.warning(f"{reason}\nppl_paper and nll_joint_bound are left out. encoder.name=FOLDER says where it is now.")
+        return None
+    encoder.to(job.device)
+    return encoder
+
+
+def _true_perplexity(split: Split, limit: int | None) -> float | None:
+    """Of a generated corpus, over the rows that were scored."""
+    info, rows = split.info, min(limit or len(split), len(split))
+    if "true_nats" not in info or (rows < len(split) and info["documents"] != len(split)):
+        return None
+    return math.exp(info["true_nats"] * rows / len(split) / int(np.diff(split.spans[:rows, :2]).sum()))
+
+
+def _measure(job: Job, model: LanguageModel, settings: Settings) -> Run:
+    spec, (_, split) = model.spec, job.held_out(model)
+    if spec.never_dropped_latent and "ppl_bound" in measures(spec):
+        model.warn(f"{model.path} was trained with p_drop=0. ppl_bound holds, but it scores an untrained branch.")
+    if not split.info["lossless"]:
+        model.warn(f"The tokenizer of {model.path} loses some of this text, so bits_per_byte is of what it keeps.")
+    likelihoods = Likelihoods(spec, _encoder(job, model, settings), settings, job.seed).to(job.device)
+    with mixed_precision(job.device):
+        for batch in tqdm(
+            evaluation_batches(split, job.batch_size, settings.limit), "Scoring", leave=False, disable=None
+        ):
+            likelihoods.update(model.denoiser, batch.to(job.device))
+    run: Run = dict.fromkeys(["ppl_bound", "ppl_bound_stderr", *measures(spec)]) | likelihoods.finish()
+    if run.get("ppl_paper") is not None:
+        run["ppl_paper_protocol"] = {"p_r": settings.p_r, "latent_masking": spec.latent_masking, "note": "not a bound"}
+    if (true := _true_perplexity(split, settings.limit)) is not None:
+        run["ppl_true"] = true
+    return run | {"data": split.info}
+
+
+def _report(runs: list[Run]) -> None:
+    meanings = {
+        "ppl_bound": "an upper bound on perplexity, comparable between models that share a tokenizer",
+        "ppl_true": "of the source itself, which no model can beat",
+        "ppl_paper": "the paper's protocol: not a bound",
+        "nll_joint_bound": "nats a token, of tokens and latents together; loose",
+        "bits_per_byte": "of the first bound above",
+    }
+    for run in runs:
+        rows = [
+            [name, with_error(run[name], run.get(f"{name}_stderr")), meaning]
+            for name, meaning in meanings.items()
+            if run.get(name) is not None
+        ]
+        title = f"{run['checkpoint']}: step {run['step']}, {run['weights']} weights, {run['tokens']:,} tokens"
+        print_table(f"{title} of {run['data']['source']}", ["figure", "value ± standard error", "meaning"], rows)
+
+
+def _plot(job: Job, runs: list[Run]) -> None:
+    names = [name for name in LIKELIHOODS if any(run.get(name) is not None for run in runs)]
+    figure, axes = panels(len(names), width=4.5)
+    for name, panel in zip(names, axes, strict=True):
+        having = [run for run in runs if run.get(name) is not None]
+        errors = [1.96 * run[f"{name}_stderr"] for run in having]
+        bars = panel.bar(range(len(having)), [run[name] for run in having], 0.5, yerr=errors, capsize=4)
+        panel.bar_label(bars, fmt="%.2f")
+        panel.set_xticks(
+            range(len(having)), [plain(run["checkpoint"][-40:]) for run in having], rotation=15, ha="right"
+        )
+        panel.set(title=f"{LIKELIHOODS[name]}, 95% interval", xlim=(-0.7, len(having) - 0.3), axisbelow=True)
+        if name.startswith("ppl") and "ppl_true" in having[0]:
+            panel.axhline(having[0]["ppl_true"], color="black", linestyle="--", label="true perplexity")
+            panel.margins(y=0.25)
+            panel.legend(frameon=False, loc="upper right")
+    save(figure, job.new_file("perplexity.png"))
+
+
+def evaluate(job: Job, settings: Settings) -> list[Run]:
+    runs = [entry | _measure(job, model, settings) for model, entry in job.models()]
+    _report(runs)
+    _plot(job, runs)
+    return runs

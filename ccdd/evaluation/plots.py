@@ -1,0 +1,65 @@
+"""Figures. They are drawn without pyplot, so no display is needed and no global state changes."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from ccdd.history import History, series
+from ccdd.storage import atomic_write
+
+LIKELIHOODS = {
+    "ppl_bound": "ppl_bound",
+    "ppl_paper": "ppl_paper (not a bound)",
+    "nll_joint_bound": "nll_joint_bound",
+}
+
+
+def panels(count: int, width: float = 5.2) -> tuple[Figure, list[Any]]:
+    figure = Figure(figsize=(width * count, 4), layout="constrained")
+    axes = list(figure.subplots(1, count, squeeze=False)[0])
+    for panel in axes:
+        panel.grid(alpha=0.25, which="both")
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def plain(label: str) -> str:
+    """A user's path as a label: matplotlib reads $...$ as mathematics, and hides a label that starts with _."""
+    return label.replace("$", r"\$").replace("_", " _", label.startswith("_"))
+
+
+def log_y(panel: Any) -> None:
+    """A log scale with ordinary numbers on it."""
+    panel.set_yscale("log")
+    low, high = panel.get_ylim()
+    panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high > 8 * low else "all"))
+    panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    panel.yaxis.set_minor_formatter(NullFormatter())
+
+
+def save(figure: Figure, path: Path) -> None:
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=120)
+
+
+def plot_losses(history: History, path: Path) -> None:
+    figure, (training, validation) = panels(2)
+    for name in ("loss", "token_loss", "latent_loss"):
+        steps, values = series(history, f"train/{name}")
+        if steps and (name == "loss" or series(history, "train/latent_loss")[0]):
+            training.plot(steps, values, marker="." if len(steps) < 20 else None, label=name.replace("_", " "))
+    training.set(title="Training", xlabel="optimizer step", ylabel="loss")
+    shown = [name for name in LIKELIHOODS if series(history, f"val/{name}")[0]]
+    perplexities = [name for name in shown if name.startswith("ppl")]
+    for name in perplexities or shown:
+        validation.plot(*series(history, f"val/{name}"), marker="o", label=LIKELIHOODS[name])
+    validation.set(title="Validation", xlabel="optimizer step", ylabel="perplexity" if perplexities else "nats a token")
+    if shown:
+        log_y(validation)
+    for panel in (training, validation):
+        panel.set_xlim(left=0)
+        if panel.lines:
+            panel.legend(frameon=False)
+    save(figure, path)

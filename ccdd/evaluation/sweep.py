@@ -1,0 +1,131 @@
+"""`task=sweep`: sample quality over steps, guidance, reveal rules and seeds, beside real held-out text."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from itertools import product
+from typing import Any
+
+from pydantic import PositiveInt
+from tqdm.auto import tqdm
+
+from ccdd import __version__
+from ccdd.errors import require
+from ccdd.evaluation.judge import Judge
+from ccdd.evaluation.sweep_report import plot_sweep, print_sweep
+from ccdd.evaluation.task import Job, Run
+from ccdd.metrics.quality import Estimate, Scored, collapse_signs, ratio, summarise
+from ccdd.pretrained import LanguageModel
+from ccdd.sampling.generate import Sample
+from ccdd.sampling.held_out import canvases_like, held_out_samples
+from ccdd.sampling.settings import Sampler
+from ccdd.storage import fingerprint, write_text
+
+log = logging.getLogger(__name__)
+CELL_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    judge: str | None
+    num_samples: PositiveInt
+    seeds: list[int] | int | None
+    sampler: dict[str, Any] = field(default_factory=dict)  # a list is an axis; None is the checkpoint's own
+
+
+def _axis(value: Any, name: str) -> list[Any]:
+    require(value != [], f"{name} is an empty list. Give it at least one value.")
+    return list(dict.fromkeys(value)) if isinstance(value, list) else [value]
+
+
+def _samplers(model: LanguageModel, options: dict[str, Any]) -> list[Sampler]:
+    axes = {name: _axis(value, name) for name, value in options.items()}
+    if not model.spec.is_joint:  # these act on the latent, so they would only repeat cells
+        axes |= {"guidance": [1.0], "solver": [None]}
+    return list(
+        dict.fromkeys(model.sampler(**dict(zip(axes, values, strict=True))) for values in product(*axes.values()))
+    )
+
+
+class _Sweep:
+    """Each cell and seed is a file under `cells/`, named by all that affects it, so a repeated command resumes."""
+
+    def __init__(self, job: Job, settings: Settings) -> None:
+        self.job, self.settings = job, settings
+        self.seeds = _axis(job.seed if settings.seeds is None else settings.seeds, "seeds")
+        self.judge: Judge | None = None
+
+    def _score(self, samples: list[Sample], judged: bool) -> list[Scored]:
+        scores = [(0.0, 0)] * len(samples)
+        if judged and self.settings.judge is not None:
+            self.judge = self.judge or Judge(self.settings.judge, self.job.device)
+            prompts = ["".join(given.text for given in sample.canvas.given) for sample in samples]
+            scores = self.judge.score([sample.text for sample in samples], prompts)
+        return [
+            Scored(sample.text, sample.tokens[sample.canvas.given_end :], sample.nfe, *score)
+            for sample, score in zip(samples, scores, strict=True)
+        ]
+
+    def _cell(self, key: list[Any], draw: Callable[[], list[Sample]], judged: bool) -> tuple[list[Scored], float]:
+        """The scored samples, and the seconds that drawing one took."""
+        name = fingerprint(CELL_FORMAT, __version__, key, judged and self.settings.judge, self.settings.num_samples)
+        path = self.job.folder / "cells" / f"{name}.json"
+        try:
+            stored = json.loads(path.read_text(encoding="utf-8"))
+            return [Scored(**sample) for sample in stored["samples"]], stored["seconds"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            pass  # missing or damaged: drawn again
+        start = time.perf_counter()
+        samples = draw()
+        seconds = (time.perf_counter() - start) / len(samples)
+        scored = self._score(samples, judged)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        stored = {"format": CELL_FORMAT, "key": key, "seconds": seconds, "samples": [asdict(item) for item in scored]}
+        write_text(path, json.dumps(stored, ensure_ascii=False))
+        return scored, seconds
+
+    def run(self, model: LanguageModel) -> Run:
+        job, spec, count = self.job, model.spec, self.settings.num_samples
+        samplers, (source, split) = _samplers(model, self.settings.sampler), job.held_out(model)
+        language = source.language(spec.seq_len)
+        judged = self.settings.judge is not None and source.default_tokenizer != "chars"  # digits are not English
+        # Real text goes first, so a judge that cannot be loaded fails before anything is sampled.
+        held_out = held_out_samples(split, spec.tokenizer, count)
+        texts, _ = self._cell(["real", split.key], lambda: held_out, judged)
+        real = summarise([texts], language, judged)
+        del real["nfe"]
+        with model.path.open("rb") as file:
+            weights = [hashlib.file_digest(file, "sha256").hexdigest(), model.weights, split.key, job.device.type]
+
+        cells, canvases = [], canvases_like(held_out, count)
+        for sampler in tqdm(samplers, "Sweeping", unit="cell", leave=False, disable=None):
+            draws = {seed: partial(model.sample, canvases, sampler, seed, job.batch_size) for seed in self.seeds}
+            results = [self._cell([*weights, asdict(sampler), seed], draw, judged) for seed, draw in draws.items()]
+            figures = summarise([samples for samples, _ in results], language, judged)
+            figures["seconds"] = ratio([seconds for _, seconds in results])
+            signs = collapse_signs(figures, real, language, count, as_many=len(texts) == count)
+            outcome = {"samples": count * len(self.seeds), "collapsed": bool(signs), "collapse_signs": signs}
+            cells.append(asdict(sampler) | _entries(figures) | outcome)
+        return {
+            "judge": self.settings.judge if judged else None,
+            "seeds": self.seeds,
+            "real": _entries(real) | {"samples": len(texts)},
+            "cells": cells,
+            "data": split.info,
+        }
+
+
+def _entries(figures: dict[str, Estimate]) -> dict[str, Any]:
+    return {key: value for name, pair in figures.items() for key, value in zip((name, f"{name}_ci"), pair, strict=True)}
+
+
+def evaluate(job: Job, settings: Settings) -> list[Run]:
+    sweep = _Sweep(job, settings)
+    runs = [entry | sweep.run(model) for model, entry in job.models()]
+    print_sweep(runs)
+    plot_sweep(runs, job.new_file("sweep.png"))
+    return runs

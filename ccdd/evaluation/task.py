@@ -1,0 +1,92 @@
+"""What every evaluation task gets, and what it leaves behind."""
+
+import json
+import logging
+import math
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ccdd import __version__
+from ccdd.data.prepare import prepare
+from ccdd.data.sources import Source, make_source
+from ccdd.data.store import Split
+from ccdd.errors import UserError
+from ccdd.pretrained import LanguageModel, Weights
+from ccdd.storage import set_aside, write_text
+
+log = logging.getLogger(__name__)
+RESULTS_FORMAT = 1
+Run = dict[str, Any]  # one checkpoint's entry in results.json
+
+
+@dataclass(frozen=True)
+class Job:
+    checkpoints: dict[str, Path]  # as the user named it → its file
+    weights: Weights
+    data: dict[str, Any] | None  # None: each checkpoint's own
+    encoder_name: str | None  # where the checkpoint's encoder is now, if it has moved
+    seed: int
+    batch_size: int
+    device: torch.device
+    cache: Path
+    folder: Path
+
+    def models(self) -> Iterator[tuple[LanguageModel, Run]]:
+        """One at a time, each with the start of its entry."""
+        for name, path in self.checkpoints.items():
+            model = LanguageModel(path, self.weights, self.device)
+            yield model, {"checkpoint": name, "model": model.spec.name, "step": model.step, "weights": model.weights}
+
+    def held_out(self, model: LanguageModel) -> tuple[Source, Split]:
+        source = make_source(self.data or model.config["data"])
+        try:
+            return source, prepare(source, "valid", model.spec.tokenizer, model.spec.seq_len, self.cache)
+        except UserError as error:
+            if self.data is not None:
+                raise
+            raise UserError(
+                f"{error}\nThat is the checkpoint's own data. To use other text, add data=text data.valid=FILE."
+            ) from error
+
+    def new_file(self, name: str) -> Path:
+        return fresh_path(self.folder / name)
+
+
+def fresh_path(path: Path) -> Path:
+    """`path`, ready to be written. What an earlier command left there is kept under a numbered name."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if earlier := set_aside(path):
+        log.info(f"Kept the earlier {path.name} as {earlier}.")
+    return path
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, so a figure that does not exist is null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_results(job: Job, config: dict[str, Any], runs: list[Run]) -> Path:
+    packages = {name: version(name) for name in ("torch", "lightning", "transformers", "tokenizers")}
+    results = {
+        **(runs[0] if len(runs) == 1 else {}),
+        "format": RESULTS_FORMAT,
+        "task": config["task"]["name"],
+        "seed": job.seed,
+        "device": str(job.device),
+        "settings": config,
+        "versions": {"ccdd": __version__, "python": platform.python_version(), **packages},
+        "runs": runs,
+    }
+    path = job.new_file("results.json")
+    write_text(path, json.dumps(_finite(results), indent=2, ensure_ascii=False) + "\n")
+    return path

@@ -1,0 +1,50 @@
+"""A self-contained page that plays samples' denoising, step by step."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from ccdd.data.tokenizer import Tokenizer
+from ccdd.sampling.generate import Frame, Sample
+from ccdd.storage import write_text
+
+TEMPLATE = Path(__file__).with_name("trajectory.html")
+
+
+def _story(sample: Sample, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Each step lists only the positions that it changes: [position, text or null for a mask, confidence]."""
+    canvas, length = sample.canvas, len(sample.canvas.tokens)
+    final = sample.frames[-1].tokens[:length]
+    final_pieces = tokenizer.pieces(final)
+
+    def piece(position: int, token: int) -> str | None:
+        if token == tokenizer.mask_id:
+            return None
+        if token == tokenizer.eos_id:
+            return "⏎"
+        # A token is spelled after its final neighbour, so that a word does not change its spacing as others appear.
+        return (
+            final_pieces[position]
+            if token == final[position]
+            else tokenizer.pieces([*final[:position][-1:], token])[-1]
+        )
+
+    steps, before = [], [tokenizer.mask_id] * length
+    for frame in [Frame(1.0, canvas.tokens, [math.nan] * length, 0), *sample.frames]:
+        now = zip(before, frame.tokens, frame.confidence, strict=False)
+        changes = [
+            [position, piece(position, token), None if math.isnan(confidence) else round(confidence, 4)]
+            for position, (old, token, confidence) in enumerate(now)
+            if token != old
+        ]
+        steps.append({"time": round(frame.time, 4), "nfe": frame.nfe, "changes": changes})
+        before = frame.tokens[:length]
+    return {"index": sample.index, "text": sample.text, "length": length, "steps": steps}
+
+
+def write_trajectory(path: Path, samples: list[Sample], tokenizer: Tokenizer, title: str) -> None:
+    data = json.dumps({"title": title, "samples": [_story(sample, tokenizer) for sample in samples if sample.frames]})
+    # No text can close the script element or open a comment in it, and the page only ever sets textContent.
+    escaped = data.replace("<", "\\u003c").replace(">", "\\u003e").replace("&", "\\u0026")
+    write_text(path, TEMPLATE.read_text(encoding="utf-8").replace("__DATA__", escaped))

@@ -1,0 +1,1 @@
+"""Figures that both training and evaluation report."""

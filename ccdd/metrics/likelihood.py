@@ -1,0 +1,119 @@
+"""The likelihood figures, for validation and `task=perplexity` alike. docs/perplexity.md says what each means."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from ccdd.data.batch import Batch
+from ccdd.diffusion.denoiser import Denoiser
+from ccdd.diffusion.likelihood import latent_nats, token_nats
+from ccdd.diffusion.noise import GOLDEN_RATIO, Noise
+from ccdd.diffusion.process import Clean
+from ccdd.encoders.base import Encoder
+from ccdd.errors import require
+from ccdd.spec import ModelSpec
+
+
+def clean_batch(batch: Batch, spec: ModelSpec, encoder: Encoder | None) -> Clean:
+    """The batch with its targets: from the cache if they came with it, else from one encoder pass."""
+    mask = batch.attention_mask
+    if encoder is None:
+        return Clean(batch.tokens, batch.scored, mask)
+    latents = encoder(batch.tokens, mask) if batch.latents is None else batch.latents.float()
+    reencode = (lambda tokens: encoder(tokens, mask)) if spec.latent_masking == "reencode" else None
+    return Clean(batch.tokens, batch.scored, mask, latents, reencode)
+
+
+class NatsPerToken(Metric):
+    """Σ nats / Σ tokens over sequences, with the standard error of that ratio.
+
+    Sequences count as independent draws, so the error covers both the choice of text and the estimator's noise.
+    """
+
+    full_state_update = False
+    higher_is_better = False
+    sums: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("sums", torch.zeros(7, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, nats: Tensor, tokens: Tensor, text_bytes: Tensor) -> None:
+        """Each is [B]. A sequence without scored tokens counts for nothing."""
+        nats, tokens = nats.double(), tokens.double()
+        terms = (torch.ones_like(nats), nats, tokens, text_bytes.double(), nats**2, nats * tokens, tokens**2)
+        self.sums += torch.stack(terms).where(tokens > 0, 0).sum(1)
+
+    def compute(self) -> dict[str, Tensor]:
+        count, nats, tokens, text_bytes, nats_squared, cross, tokens_squared = self.sums
+        mean = nats / tokens
+        residual = (nats_squared - 2 * mean * cross + mean**2 * tokens_squared).clamp(min=0)
+        stderr = ((residual * count / (count - 1)).sqrt() / tokens).where(count > 1, torch.nan)
+        return {"nats": mean, "stderr": stderr, "bits_per_byte": nats / text_bytes / math.log(2), "tokens": tokens}
+
+
+@dataclass(frozen=True)
+class LikelihoodSettings:
+    draws: int = 1  # noise draws for each sequence
+    limit: int | None = None  # sequences
+    p_r: float = 1.0  # for ppl_paper
+    t_min: float = 1e-3  # for nll_joint_bound
+
+    def __post_init__(self) -> None:
+        require(self.draws >= 1, f"draws is {self.draws}. It must be at least 1.")
+        require(self.limit is None or self.limit >= 1, f"limit is {self.limit}. Use at least 1, or null for all.")
+        require(0 <= self.p_r <= 1, f"p_r is {self.p_r}. It is a probability, from 0 to 1.")
+        require(0 < self.t_min < 1, f"t_min is {self.t_min}. It must lie between 0 and 1.")
+
+
+def measures(spec: ModelSpec) -> list[str]:
+    """The figures that mean something for this model. The first picks its best checkpoint."""
+    if spec.process.schedule.latents_only:
+        return ["nll_joint_bound"]
+    return ["ppl_bound", "ppl_paper", "nll_joint_bound"] if spec.is_joint else ["ppl_bound"]
+
+
+class Likelihoods(nn.Module):
+    """A row's noise follows from (seed, row), so no figure depends on the batch size or the number of devices."""
+
+    def __init__(self, spec: ModelSpec, encoder: Encoder | None, settings: LikelihoodSettings, seed: int) -> None:
+        super().__init__()
+        self.spec, self.encoder, self.settings, self.seed = spec, encoder, settings, seed
+        names = [name for name in measures(spec) if encoder is not None or name == "ppl_bound"]
+        self.metrics = {name: NatsPerToken() for name in names}
+        self.registered = nn.ModuleDict(self.metrics)  # so that they follow this module to its device
+
+    def _estimate(self, name: str, model: Denoiser, clean: Clean, quantile: Tensor, noise: Noise) -> Tensor:
+        process, t_min = self.spec.process, self.settings.t_min
+        if name != "nll_joint_bound":
+            return token_nats(
+                model, process, clean, quantile, noise, self.settings.p_r if name == "ppl_paper" else None
+            )
+        tokens = token_nats(model, process, clean, quantile, noise, 0.0, t_min)
+        return tokens + latent_nats(model, process, clean, quantile, noise.fork("latents"), t_min)
+
+    @torch.no_grad()
+    def update(self, model: Denoiser, batch: Batch) -> None:
+        clean, draws = clean_batch(batch, self.spec, self.encoder), self.settings.draws
+        noise = Noise(batch.index, ("likelihood", self.seed))
+        offset = noise.lattice("level", GOLDEN_RATIO)  # levels are spread over the draws, and over the rows
+        for name, metric in self.metrics.items():
+            nats = [self._estimate(name, model, clean, (i + offset) / draws, noise.fork(i)) for i in range(draws)]
+            metric.update(torch.stack(nats).mean(0), batch.scored.sum(1), batch.text_bytes)
+
+    def finish(self) -> dict[str, float]:
+        """The figures over all ranks since the last call."""
+        figures: dict[str, float] = {}
+        for name, metric in self.metrics.items():
+            result = metric.compute()
+            metric.reset()
+            value, stderr = result["nats"], result["stderr"]
+            if name.startswith("ppl"):
+                value, stderr = value.exp(), value.exp() * stderr
+            figures |= {name: float(value), f"{name}_stderr": float(stderr), "tokens": int(result["tokens"])}
+            if name == measures(self.spec)[0]:
+                figures["bits_per_byte"] = float(result["bits_per_byte"])
+        return figures

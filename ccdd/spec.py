@@ -1,0 +1,51 @@
+"""All that a model is besides its weights."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ccdd.backbones.architecture import Architecture
+from ccdd.data.tokenizer import Tokenizer
+from ccdd.diffusion.objective import Objective
+from ccdd.diffusion.process import LatentMasking, Process
+from ccdd.diffusion.schedule import Schedule
+from ccdd.diffusion.tokens import TokenProcess
+from ccdd.sampling.settings import Sampler
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str  # the `model` option
+    architecture: Architecture
+    process: Process
+    objective: Objective
+    latent_masking: LatentMasking
+    sampler: Sampler  # the recipe's own way to sample
+    tokenizer: Tokenizer
+    seq_len: int
+    layout: str  # how the training text was laid out: packed, rows or pairs
+    encoder: dict[str, Any] | None  # an `Encoder.state()`
+
+    @property
+    def is_joint(self) -> bool:
+        return self.architecture.latent_dim > 0
+
+    @property
+    def never_dropped_latent(self) -> bool:
+        return self.is_joint and self.objective.p_drop == 0
+
+    def state(self) -> dict[str, Any]:
+        """Tensors and plain values."""
+        records = {name: asdict(getattr(self, name)) for name in ("architecture", "process", "objective", "sampler")}
+        return {**vars(self), **records, "tokenizer": self.tokenizer.state()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "ModelSpec":
+        process = state["process"]
+        records = {
+            "architecture": Architecture(**state["architecture"]),
+            "process": Process(TokenProcess(**process["tokens"]), Schedule(**process["schedule"])),
+            "objective": Objective(**state["objective"]),
+            "sampler": Sampler(**state["sampler"]),
+            "tokenizer": Tokenizer.from_state(state["tokenizer"]),
+        }
+        return cls(**{**state, **records})

@@ -1,0 +1,173 @@
+"""From settings to the data, the encoder and the LightningModule."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ccdd.backbones.architecture import Architecture, matched_depth
+from ccdd.data.module import TextDataModule
+from ccdd.data.prepare import load_tokenizer
+from ccdd.data.sources import Source
+from ccdd.data.tokenizer import Tokenizer
+from ccdd.devices import has_bf16
+from ccdd.diffusion.process import Process
+from ccdd.diffusion.schedule import Schedule
+from ccdd.diffusion.tokens import TokenProcess
+from ccdd.encoders.base import Encoder
+from ccdd.encoders.build import build_encoder, restore_encoder
+from ccdd.encoders.cache import LatentCache
+from ccdd.encoders.contextual import ContextualEncoder
+from ccdd.errors import require
+from ccdd.metrics.likelihood import measures
+from ccdd.modules.base import DiffusionModule, Recipe
+from ccdd.modules.models import MODULES
+from ccdd.sampling.rules import make_rule
+from ccdd.spec import ModelSpec
+from ccdd.storage import cache_root, human_bytes
+from ccdd.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+VALIDATION_BATCH = 32
+
+
+def make_data(settings: TrainSettings, source: Source, earlier: ModelSpec | None) -> TextDataModule:
+    """`earlier` is the model that is resumed or fine-tuned. Its tokenizer and targets are kept."""
+    cache, chosen = cache_root(settings.cache_dir), settings.tokenizer
+    if earlier is not None:
+        tokenizer = earlier.tokenizer
+    else:
+        name = chosen.name or source.default_tokenizer or settings.encoder.name or "bpe"
+        revision = chosen.revision or (settings.encoder.revision if name == settings.encoder.name else None)
+        tokenizer = load_tokenizer(name, source, settings.seq_len, cache, chosen.vocab_size, revision)
+    rows = settings.micro_batch_size or VALIDATION_BATCH
+    limit, workers = settings.validation.limit, settings.workers
+    return TextDataModule(
+        source, tokenizer, settings.seq_len, settings.batch_size, rows, settings.seed, cache, limit, workers
+    )
+
+
+def make_encoder(
+    settings: TrainSettings, data: TextDataModule, earlier: ModelSpec | None, device: torch.device
+) -> Encoder | None:
+    if not MODULES[settings.model.name].has_latents:
+        return None
+    if earlier is not None and earlier.encoder is not None:
+        encoder = restore_encoder(earlier.encoder, data.tokenizer, settings.encoder.name)
+    else:
+        cache = cache_root(settings.cache_dir)
+        encoder = build_encoder(settings.encoder, data.tokenizer, data.sample_batch, settings.seq_len, cache, device)
+    require(
+        settings.latent_masking == "zero" or (isinstance(encoder, ContextualEncoder) and encoder.reads_masks),
+        "latent_masking=reencode needs an encoder that knows the mask token, such as roberta or minilm, and that "
+        "encoder's tokenizer. Use latent_masking=zero.",
+    )
+    return encoder
+
+
+def _architecture(settings: TrainSettings, tokenizer: Tokenizer, encoder: Encoder | None) -> Architecture:
+    model, size, kind = settings.model, settings.size, MODULES[settings.model.name].backbone
+    return Architecture(
+        kind=kind,
+        vocab_size=tokenizer.vocab_size,
+        mask_id=tokenizer.mask_id,
+        width=size.width,
+        depth=matched_depth(kind, size.depth),
+        heads=size.heads,
+        cond_dim=size.cond_dim,
+        latent_dim=0 if encoder is None else encoder.dim,
+        dropout=model.dropout,
+        learned_positions=settings.seq_len * model.learned_positions,
+        self_conditioning=model.self_conditioning and encoder is not None,
+        cross_rotary=model.cross_rotary,
+        experts=model.experts,
+        active_experts=model.active_experts,
+    )
+
+
+def make_spec(
+    settings: TrainSettings, data: TextDataModule, encoder: Encoder | None, earlier: ModelSpec | None
+) -> ModelSpec:
+    tokenizer, latents_only = data.tokenizer, MODULES[settings.model.name].latents_only
+    architecture = _architecture(settings, tokenizer, encoder)
+    if earlier is not None:
+        positions = earlier.architecture.learned_positions
+        require(
+            not positions or settings.seq_len <= positions,
+            f"seq_len is {settings.seq_len}, but the checkpoint has learned only {positions} positions. Lower it.",
+        )
+        architecture = replace(architecture, learned_positions=positions)
+    require(not latents_only or settings.noise == "mask", "model=continuous has no token noise. Leave out `noise`.")
+    # Without a latent there is nothing to lag behind, so the tokens keep the one clock.
+    lag, scale = settings.schedule.lag, settings.schedule.latent_scale
+    schedule = Schedule() if encoder is None else Schedule(settings.latent_path, lag, scale, latents_only)
+    p_uniform = settings.p_uniform if settings.noise == "gidd" else 0.0
+    process = Process(TokenProcess(tokenizer.vocab_size, tokenizer.mask_id, settings.noise, p_uniform), schedule)
+    require(
+        not latents_only or settings.loss.token_weight != "bound",
+        "Under model=continuous the bound gives the tokens no weight. Use loss.token_weight=linear or constant.",
+    )
+    make_rule(settings.sampler, process)  # refuse now what the first validation would
+    settings.sampler.times(schedule)
+    spec = ModelSpec(
+        name=settings.model.name,
+        architecture=architecture,
+        process=process,
+        objective=settings.objective(),
+        latent_masking=settings.latent_masking,
+        sampler=settings.sampler,
+        tokenizer=tokenizer,
+        seq_len=settings.seq_len,
+        layout=data.source.layout,
+        encoder=None if encoder is None else encoder.state(),
+    )
+    monitor = settings.validation.monitor
+    require(
+        monitor is None or monitor in measures(spec),
+        f"validation.monitor is {monitor!r}. For this model, choose from {', '.join(measures(spec))}.",
+    )
+    if spec.never_dropped_latent and not latents_only:
+        log.warning("With p_drop=0 the model never trains without its latent, so ppl_bound and guidance will be poor.")
+    return spec
+
+
+def make_module(
+    settings: TrainSettings, spec: ModelSpec, encoder: Encoder | None, device: torch.device, run: dict[str, Any]
+) -> DiffusionModule:
+    trainer = settings.trainer
+    recipe = Recipe(
+        optimizer=settings.optimizer,
+        validation=settings.validation,
+        seed=settings.seed,
+        batch_size=settings.batch_size,
+        micro_batch_size=settings.micro_batch_size,
+        compile=has_bf16(device) if trainer.compile == "auto" else trainer.compile,
+        activation_checkpointing=trainer.activation_checkpointing,
+    )
+    return MODULES[spec.name](spec, encoder, recipe, run)
+
+
+def plan_cache(settings: TrainSettings, data: TextDataModule, encoder: Encoder | None) -> LatentCache | None:
+    """The latent cache, if this run is to use one. Says what was decided, and why."""
+    wanted = settings.encoder.cache
+    if not isinstance(encoder, ContextualEncoder) or not wanted:
+        return None
+    if data.train is None or settings.latent_masking == "reencode":
+        cause = "A stream's latents" if data.train is None else "Under latent_masking=reencode the latents"
+        require(wanted == "auto", f"{cause} cannot be cached. Use encoder.cache=auto.")
+        log.info(f"{cause} cannot be cached, so they are encoded on the fly.")
+        return None
+    cache = LatentCache(cache_root(settings.cache_dir), data.train, encoder)
+    size = f"{human_bytes(cache.size)} ({2 * encoder.dim} bytes a token)"
+    if not cache.fits():
+        log.warning(
+            f"The latent cache needs {size}, and {human_bytes(cache.free_bytes())} is free, so latents are encoded "
+            "on the fly. Set cache_dir to a larger disk to train faster."
+        )
+        return None
+    if wanted == "auto" and cache.missing() and settings.max_steps * settings.batch_size < len(data.train):
+        log.info("This run reads less than one epoch, so latents are encoded on the fly.")
+        return None
+    log.info(f"Latent cache: {size} in {cache.folder}")
+    return cache

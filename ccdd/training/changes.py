@@ -1,0 +1,88 @@
+"""What may differ between a run's stored settings and the command that continues it."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from ccdd.errors import require
+
+log = logging.getLogger(__name__)
+
+# These describe the invocation, not the run.
+UNRECORDED = ("output_dir", "dry_run", "allow_changes")
+# These leave every weight as it would have been, to rounding. Under a cosine decay max_steps does not, but extending
+# a run is what it is for.
+FREE = (
+    *("max_steps", "micro_batch_size", "log_every", "validate_every", "checkpoint_every", "milestone_every"),
+    *("validation", "sampler", "trainer", "logger", "cache_dir", "workers", "encoder.cache", "optimizer.max_skips"),
+)
+TUNABLE = ("optimizer", "loss", "p_r", "p_drop", "p_prompt", "ema", "model.dropout")
+# What a fine-tuned model takes over from its checkpoint. The first part gives the weights their meaning.
+BINDING = (
+    *("model.name", "model.learned_positions", "model.self_conditioning", "model.cross_rotary", "model.experts"),
+    *("size", "tokenizer", "encoder.layer", "encoder.dim", "encoder.projection"),
+)
+INHERITED = (
+    *("model", "size", "tokenizer", "encoder", "schedule", "noise", "p_uniform", "latent_path", "latent_masking"),
+    *("p_r", "p_drop", "loss", "seq_len", "sampler"),
+)
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def within(key: str, sections: Collection[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def identity(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings that make a run this run."""
+    return {key: value for key, value in flatten(config).items() if not within(key, FREE + UNRECORDED)}
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
+    """Key → a line about it. An option that only one side has comes from another release or kind of data."""
+    before, after = flatten(old), flatten(new)
+    changed = (key for key in after if key in before and before[key] != after[key] and key not in UNRECORDED)
+    return {key: f"  {key}: {before[key]} → {after[key]}" for key in changed}
+
+
+def check_resume(old: dict[str, Any], new: dict[str, Any], where: str, same_text: bool = True) -> list[str]:
+    """Refuse another run's settings, and return the lines that describe the allowed changes.
+
+    Data options are judged by `same_text`, whether they give the same tokens, so a corpus may move.
+    """
+    changes = differences(old, new)
+    refused = {key: line for key, line in changes.items() if not within(key, (*FREE, "data") if same_text else FREE)}
+    if not same_text:
+        refused["data"] = "  the training text, or its tokens, are not the same"
+    tunable = all(within(key, TUNABLE) for key in refused)
+    fix = "pass allow_changes=true to go on with these" if tunable else "repeat its settings to resume it"
+    require(
+        not refused or (tunable and new["allow_changes"]),
+        "\n".join(
+            [f"{where} holds a run with other settings:", *refused.values(), f"Choose another output_dir, or {fix}."]
+        ),
+    )
+    return list(changes.values())
+
+
+def inherit(config: dict[str, Any], parent: dict[str, Any], defaults: dict[str, Any], chosen: Collection[str]) -> None:
+    """Fine-tuning: take the checkpoint's model settings, except those that the command or its experiment sets."""
+    ours, usual = flatten(config), flatten(defaults)
+    for key, value in flatten(parent).items():
+        if within(key, INHERITED) and key in ours and ours[key] == usual.get(key) and not within(key, chosen):
+            *section, name = key.split(".")
+            (config[section[0]] if section else config)[name] = value
+    conflicts = [line for key, line in differences(parent, config).items() if within(key, BINDING)]
+    if (parent["encoder"]["name"] is None) != (config["encoder"]["name"] is None):
+        conflicts.append(f"  encoder.name: {parent['encoder']['name']} → {config['encoder']['name']}")
+    require(
+        not conflicts,
+        "\n".join(["Fine-tuning cannot change these settings of the checkpoint:", *conflicts, "Leave them out."]),
+    )

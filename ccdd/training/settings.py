@@ -1,0 +1,131 @@
+"""The options of `ccdd train`, typed. configs/train.yaml holds their defaults and says what they mean."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ccdd.diffusion.objective import LatentWeight, Objective, TokenWeight
+from ccdd.diffusion.process import LatentMasking
+from ccdd.diffusion.schedule import LatentPath
+from ccdd.diffusion.tokens import TokenNoise
+from ccdd.encoders.build import EncoderSettings
+from ccdd.errors import require
+from ccdd.metrics.likelihood import LikelihoodSettings
+from ccdd.modules.models import MODULES
+from ccdd.modules.optimizer import OptimizerSettings
+from ccdd.sampling.settings import Sampler
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    name: str
+    dropout: float
+    learned_positions: bool
+    self_conditioning: bool
+    cross_rotary: bool
+    experts: PositiveInt
+    active_experts: PositiveInt
+
+    def __post_init__(self) -> None:
+        require(self.name in MODULES, f"model.name is {self.name!r}. Choose from {', '.join(MODULES)}.")
+
+
+@dataclass(frozen=True)
+class Size:
+    name: str
+    width: PositiveInt
+    depth: PositiveInt
+    heads: PositiveInt
+    cond_dim: PositiveInt
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    name: str | None
+    revision: str | None
+    vocab_size: PositiveInt
+
+
+@dataclass(frozen=True)
+class ScheduleSettings:
+    lag: float
+    latent_scale: float
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    token_weight: TokenWeight
+    latent_weight: LatentWeight
+    gamma_disc: float
+    gamma_cont: float
+    gamma_balance: float
+
+
+@dataclass(frozen=True)
+class ValidationSettings(LikelihoodSettings):
+    monitor: str | None = None
+    samples: NonNegativeInt = 4
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    accelerator: Literal["auto", "cpu", "cuda", "gpu"]
+    devices: PositiveInt | Literal["auto", -1] | list[NonNegativeInt]
+    num_nodes: PositiveInt
+    strategy: Literal["auto", "ddp", "fsdp"]
+    precision: Literal["auto", "32-true", "bf16-mixed", 32]
+    compile: bool | Literal["auto"]
+    activation_checkpointing: bool
+    peak_tflops: PositiveFloat | None
+
+
+@dataclass(frozen=True)
+class LoggerSettings:
+    name: Literal["csv", "wandb"]
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    offline: bool = False
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    model: ModelSettings
+    size: Size
+    encoder: EncoderSettings
+    tokenizer: TokenizerSettings
+    data: dict[str, Any]
+    schedule: ScheduleSettings
+    noise: TokenNoise
+    p_uniform: float
+    latent_path: LatentPath
+    latent_masking: LatentMasking
+    p_r: float | Literal["uniform"]
+    p_drop: float
+    p_prompt: float
+    loss: LossSettings
+    optimizer: OptimizerSettings
+    ema: Annotated[float, Field(ge=0, lt=1)] | None
+    seq_len: PositiveInt
+    batch_size: PositiveInt
+    micro_batch_size: PositiveInt | None
+    max_steps: PositiveInt
+    seed: int
+    log_every: PositiveInt
+    validate_every: PositiveInt
+    checkpoint_every: PositiveInt
+    milestone_every: PositiveInt | None
+    validation: ValidationSettings
+    sampler: Sampler
+    trainer: TrainerSettings
+    logger: LoggerSettings
+    checkpoint: str | None
+    output_dir: str | None
+    cache_dir: str | None
+    workers: PositiveInt | None
+    allow_changes: bool
+    dry_run: bool
+
+    def objective(self) -> Objective:
+        return Objective(**vars(self.loss), p_r=self.p_r, p_drop=self.p_drop, p_prompt=self.p_prompt)

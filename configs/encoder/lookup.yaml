@@ -1,0 +1,2 @@
+# A fixed random vector for each token. It needs no download.
+name: null

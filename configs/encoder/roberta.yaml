@@ -1,0 +1,2 @@
+name: FacebookAI/roberta-base
+projection: pca

@@ -1,0 +1,6 @@
+# @package _global_
+# CCDD in two streams, joined by cross-attention.
+model:
+  name: mmdit
+loss:
+  latent_weight: inverse_snr

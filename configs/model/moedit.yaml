@@ -1,0 +1,6 @@
+# @package _global_
+# CCDD in two streams, with shared attention and routed experts.
+model:
+  name: moedit
+loss:
+  latent_weight: inverse_snr

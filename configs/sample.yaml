@@ -1,0 +1,29 @@
+checkpoint: null  # a run folder or a .ckpt file
+weights: auto  # ema, raw, or auto (ema if there is one)
+num_samples: 4  # for each prompt
+prompt: null  # taken word for word
+prompt_file: null  # a prompt on each line, or any file that data=text reads
+encoding: utf-8  # of prompt_file
+template: null  # text with gaps: "the {2} sat on {3}" asks for 2 tokens and then 3
+length: null  # tokens, the prompt's included; null is the model's window, and more slides it
+trajectory: false  # also write trajectory.html, which plays the denoising
+seed: 0
+batch_size: 64  # changes no sample
+device: auto
+output_dir: null  # null is outputs/sample-<hash of the settings>
+
+# For these, null is the checkpoint's own setting.
+steps: null
+guidance: null  # 0 ignores the latent, 1 is the plain joint model, and any other value costs a second pass
+solver: null  # for the latents: ddpm or ddim
+reveal: null  # ancestral, even, random, confidence, margin, entropy, block or remask
+time_grid: null  # uniform, cosine, tokens (even on the token clock), or a power
+start_time: null  # below 1 skips the noisiest times
+temperature: null  # 0 is greedy
+top_k: null
+top_p: null
+min_p: null
+eos_penalty: null  # subtracted from the end-of-text logit
+block_size: null  # reveal=block
+remask_rate: null  # reveal=remask
+corrections: null  # noise=uniform or gidd: the most passes of self-correction

@@ -1,0 +1,11 @@
+# @package _global_
+# Minutes on a laptop.
+size:
+  name: nano
+  width: 64
+  depth: 3  # DiT blocks; mmdit has half as many stages, and moedit two thirds as many blocks
+  heads: 4
+  cond_dim: 32
+optimizer:
+  lr: 3.0e-3
+  warmup_steps: 50

@@ -1,0 +1,22 @@
+# @package _global_
+task:
+  name: sweep
+  judge: openai-community/gpt2-large  # any causal model, for gen_ppl; null goes without
+num_samples: 128  # for each cell and seed
+seeds: null  # a list; null is `seed` alone
+
+# Each may be a list, and every combination is a cell. null is the checkpoint's own setting.
+steps: [2, 8, 32]
+guidance: null
+solver: null
+reveal: null
+time_grid: null
+start_time: null
+temperature: null
+top_k: null
+top_p: null
+min_p: null
+eos_penalty: null
+block_size: null
+remask_rate: null
+corrections: null

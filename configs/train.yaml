@@ -1,0 +1,105 @@
+defaults:
+  - _self_
+  - model: mdit
+  - size: nano
+  - encoder: lookup
+  - schedule: paper
+  - data: stories
+  - logger: csv
+  - experiment: null
+
+seq_len: 64
+batch_size: 32  # sequences in one optimizer step, over all devices
+micro_batch_size: null  # the most sequences in one pass on one device; null is the device's whole share
+max_steps: 1000  # this and every interval count optimizer steps
+seed: 1
+output_dir: null  # null is runs/<model>-<size>-<data>-<hash of the settings>; the same command resumes
+checkpoint: null  # a model to fine-tune
+dry_run: false  # check the config and data and print the costs, without training
+allow_changes: false  # resume although the optimizer or the loss has other settings
+cache_dir: null  # for tokens and latents; null is $CCDD_CACHE, or ~/.cache/ccdd
+workers: null  # threads that tokenize; null is one for each core
+
+log_every: 20
+validate_every: 500
+checkpoint_every: 500
+milestone_every: null  # also keep checkpoints/step-N.ckpt at this interval
+
+model:
+  dropout: 0.1
+  learned_positions: false  # absolute positions beside the rotary ones; grids need them
+  self_conditioning: false  # the network also sees its previous estimate of the latents
+  cross_rotary: true  # mmdit: rotary positions in cross-attention
+  experts: 2  # moedit
+  active_experts: 1
+
+encoder:
+  name: null  # any hub id or folder; null is the lookup table
+  revision: null
+  layer: -1  # 0 is the embedding, -1 the last layer
+  dim: 32
+  projection: pca  # truncate, pca or whiten
+  cache: auto  # keep the latents on disk: true, false, or auto (when they fit and are read more than once)
+
+tokenizer:
+  name: null  # a hub id, a folder, bpe or chars; null is the encoder's, and bpe for the lookup table
+  revision: null
+  vocab_size: 4096  # the most tokens that bpe fits on the training text
+
+noise: mask  # on the tokens: mask, uniform or gidd
+p_uniform: 0.2  # gidd: the largest share of random tokens
+latent_path: vp  # vp or flow
+latent_masking: zero  # hide a masked token's latent by zeroing it, or `reencode` the masked text
+p_r: uniform  # how often it is hidden: a probability, or drawn for each sequence
+p_drop: 0.15  # sequences trained without their latent, which guidance and ppl_bound need
+p_prompt: 0.1  # sequences with a clean prefix or clean stretches, which prompts and templates need
+
+loss:
+  token_weight: linear  # bound (m'/m), linear (2(1 - t)) or constant
+  latent_weight: inverse_signal  # inverse_signal (1/(1 - t)), inverse_snr (t/(1 - t)) or constant; at most 10
+  gamma_disc: 1.0
+  gamma_cont: 1.0
+  gamma_balance: 0.01  # moedit: keeps the experts in use
+
+optimizer:  # AdamW; `size` sets lr and warmup_steps
+  betas: [0.9, 0.99]
+  eps: 1.0e-9
+  weight_decay: 0.02
+  clip: 1.0  # the gradient's largest norm; 0 is off
+  decay: constant  # or cosine, to a tenth
+  max_skips: 10  # non-finite steps in a row that stop the run
+ema: 0.9999  # the decay of the weights' moving average; null keeps none
+
+validation:
+  limit: 256  # sequences; null is all
+  draws: 1  # noise draws for each
+  monitor: null  # picks best.ckpt: ppl_bound (the default), ppl_paper or nll_joint_bound
+  p_r: 1.0  # for ppl_paper
+  t_min: 0.001  # for nll_joint_bound
+  samples: 4  # drawn at each validation
+
+sampler:  # stored as the checkpoint's defaults; `ccdd sample --help` explains them
+  steps: 32
+  guidance: 1.0
+  solver: ddpm
+  reveal: ancestral
+  time_grid: uniform
+  start_time: 1.0
+  temperature: 1.0
+  top_k: 0
+  top_p: 1.0
+  min_p: 0.0
+  eos_penalty: 0.0
+  block_size: 16
+  remask_rate: 0.05
+  corrections: 0
+
+trainer:
+  accelerator: auto  # auto, cpu or cuda
+  devices: auto  # on each node: a number, a list of GPUs, or auto (all GPUs, or one CPU process)
+  num_nodes: 1
+  strategy: auto  # auto (ddp on several devices), ddp, or fsdp (sharded)
+  precision: auto  # auto (bf16-mixed where the GPU has it), bf16-mixed or 32-true
+  compile: auto  # auto is on for GPUs that have bf16
+  activation_checkpointing: false
+  peak_tflops: null  # one device's peak rate, for MFU; null looks it up or measures it
