@@ -1,0 +1,120 @@
+"""Batches of a prepared split, for training and for evaluation."""
+
+import atexit
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from queue import Empty, Queue
+
+import numpy as np
+import torch
+
+from ccdd.data.batch import Batch
+from ccdd.data.order import rank_slots, shuffled
+from ccdd.data.store import Split
+from ccdd.errors import require
+
+ORDER_BLOCK = 4096  # examples ordered at once, which spreads numpy's overhead over many small steps
+PREFETCH = 2
+
+
+@dataclass(frozen=True)
+class EvaluationBatches:
+    split: Split
+    batch_size: int
+    rows: int
+    rank: int
+    world_size: int
+
+    def __len__(self) -> int:
+        return -(-self.rows // (self.batch_size * self.world_size))
+
+    def __iter__(self) -> Iterator[Batch]:
+        for turn in range(len(self)):
+            start = (turn * self.world_size + self.rank) * self.batch_size
+            if start < self.rows:
+                yield self.split.batch(np.arange(start, min(start + self.batch_size, self.rows)))
+            else:
+                # A sharded model's forward pass is a collective, which this rank must still join.
+                idle = self.split.batch(np.arange(1))
+                idle.scored.zero_()
+                idle.text_bytes.zero_()
+                yield idle
+
+
+def evaluation_batches(
+    split: Split, batch_size: int, limit: int | None = None, rank: int = 0, world_size: int = 1
+) -> EvaluationBatches:
+    """The first `limit` rows, each scored on exactly one rank. Every rank gets the same number of batches."""
+    require(batch_size >= 1, f"The evaluation batch size is {batch_size}. Set it to 1 or more.")
+    require(limit is None or limit >= 1, f"The limit on evaluation rows is {limit}. Set it to 1 or more, or to null.")
+    return EvaluationBatches(split, batch_size, min(len(split), limit or len(split)), rank, world_size)
+
+
+def training_batches(
+    split: Split,
+    batch_size: int,
+    seed: int,
+    start: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    latents: np.ndarray | None = None,
+) -> Generator[Batch, None, None]:
+    """This rank's share of each step from `start` on. latents: [N, L, d], by row of the split."""
+    slots = rank_slots(batch_size, rank, world_size)
+    steps = max(1, ORDER_BLOCK // batch_size)
+    for first in count(start, steps):
+        block = shuffled(first * batch_size, steps * batch_size, len(split), seed)
+        for step, rows in enumerate(block.reshape(steps, batch_size), first):
+            own = rows[slots.start : slots.stop]
+            spans = split.spans[rows]
+            batch = split.batch(own)
+            batch.index = torch.arange(slots.start, slots.stop)
+            batch.step = step
+            batch.step_real = int(spans[:, 1].sum())
+            batch.step_scored = batch.step_real - int(spans[:, 0].sum())
+            if latents is not None:
+                batch.latents = torch.from_numpy(np.asarray(latents[own]))
+            yield batch
+
+
+def prefetched(batches: Generator[Batch, None, None], device: torch.device) -> Generator[Batch, None, None]:
+    """The same batches, made a little ahead by a thread, and pinned if they are bound for a CUDA device."""
+    ready: Queue[Batch | BaseException | None] = Queue(PREFETCH)
+    stopped = threading.Event()
+
+    def work() -> None:
+        try:
+            if device.type == "cuda" and device.index is not None:
+                torch.cuda.set_device(device)  # or pinning opens a context on device 0
+            for batch in batches:
+                ready.put(batch.pin_memory() if device.type == "cuda" else batch)
+                if stopped.is_set():
+                    return
+            ready.put(None)
+        except BaseException as error:
+            ready.put(error)
+        finally:
+            batches.close()
+
+    thread = threading.Thread(target=work, name="ccdd-prefetch", daemon=True)
+
+    def stop() -> None:
+        stopped.set()
+        with suppress(Empty):
+            ready.get_nowait()  # makes room for the one put that may follow
+        if thread is not threading.current_thread():
+            thread.join(timeout=10)
+
+    thread.start()
+    atexit.register(stop)  # a daemon thread that is inside torch when the interpreter exits aborts the process
+    try:
+        while (item := ready.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            yield item
+    finally:
+        atexit.unregister(stop)
+        stop()

@@ -1,0 +1,116 @@
+"""The Lightning DataModule."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+
+from ccdd.data.batch import Batch
+from ccdd.data.corpus import Source
+from ccdd.data.loaders import EvaluationBatches, evaluation_batches, prefetched, training_batches
+from ccdd.data.order import rank_slots
+from ccdd.data.prepare import prepare
+from ccdd.data.shards import ShardedSource
+from ccdd.data.store import Split
+from ccdd.data.stream import Stream, merge_positions
+from ccdd.data.tokenizer import Tokenizer
+from ccdd.errors import require
+
+
+@dataclass(frozen=True)
+class EndlessBatches:
+    batches: Callable[[], Iterator[Batch]]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.batches()
+
+    def __len__(self) -> int:
+        """Given a length, Lightning does not read ahead to look for the end."""
+        return 2**31 - 1
+
+
+class TextDataModule(LightningDataModule):
+    """Prepares its splits at once. A training batch is this rank's whole share of one optimizer step."""
+
+    def __init__(
+        self,
+        source: Source,
+        tokenizer: Tokenizer,
+        seq_len: int,
+        batch_size: int,
+        eval_batch_size: int,
+        seed: int,
+        cache: Path,
+        valid_limit: int | None = None,
+        workers: int | None = None,
+    ) -> None:
+        super().__init__()
+        require(batch_size >= 1, f"batch_size is {batch_size}. Set it to 1 or more.")
+        self.source = source
+        self.tokenizer = tokenizer
+        self.seq_len = seq_len
+        self.batch_size = batch_size
+        self.eval_batch_size = eval_batch_size
+        self.seed = seed
+        self.valid_limit = valid_limit
+        self.latents: np.ndarray | None = None  # [N, L, d] float16, by training row
+        self._position: dict[str, Any] | None = None
+        self._text: Split | Stream
+        if isinstance(source, ShardedSource) and source.streaming:
+            self._text = Stream(source, tokenizer, seq_len, batch_size, seed, cache)
+        else:
+            self._text = prepare(source, "train", tokenizer, seq_len, cache, workers)
+        self.train: Split | None = self._text if isinstance(self._text, Split) else None
+        self.valid: Split = prepare(source, "valid", tokenizer, seq_len, cache, workers)
+        self.key: str = self._text.key
+
+    def sample_batch(self, rows: int) -> Batch:
+        """Exactly `rows` training rows, spread over the corpus and the same each time. A small corpus repeats."""
+        if isinstance(self._text, Stream):
+            return self._text.sample(rows)
+        return self._text.batch(np.arange(rows) * len(self._text) // rows)
+
+    def train_dataloader(self) -> EndlessBatches:
+        rank_slots(self.batch_size, *self._ranks())
+        return EndlessBatches(self._training_batches)
+
+    def val_dataloader(self) -> EvaluationBatches:
+        return evaluation_batches(self.valid, self.eval_batch_size, self.valid_limit, *self._ranks())
+
+    def consumed(self, batch: Batch) -> None:
+        """Call after each optimizer step. Batches are read ahead, so only this says where a stream stands."""
+        self._position = batch.position
+
+    def state_dict(self) -> dict[str, Any]:
+        """A collective when streaming on several ranks. A prepared split needs nothing but the trainer's step."""
+        if self._position is None:
+            return {}
+        positions = [self._position] * self._ranks()[1]
+        if len(positions) > 1:
+            torch.distributed.all_gather_object(positions, self._position)
+        return {"position": merge_positions(positions)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._position = state_dict.get("position")
+
+    def _ranks(self) -> tuple[int, int]:
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def _training_batches(self) -> Iterator[Batch]:
+        step = self.trainer.global_step if self.trainer else 0
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        if isinstance(self._text, Stream):
+            reached = self._position["step"] if self._position else 0
+            require(
+                reached == step,
+                f"Training is at step {step}, but the stream is at step {reached}. "
+                "Resume with the data settings that the run started with, or start a new run.",
+            )
+            yield from prefetched(self._text.batches(self._position, *self._ranks()), device)
+        else:
+            batches = training_batches(self._text, self.batch_size, self.seed, step, *self._ranks(), self.latents)
+            yield from prefetched(batches, device) if device.type == "cuda" or self.latents is not None else batches

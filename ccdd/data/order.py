@@ -1,0 +1,54 @@
+"""The order of training examples, and each rank's share of a step."""
+
+import numpy as np
+
+from ccdd.errors import require
+from ccdd.storage import fingerprint
+
+ROUNDS = 8
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finalizer, on uint64."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def shuffled(start: int, count: int, size: int, seed: int | str) -> np.ndarray:
+    """[count] int64: entries from `start` on of an endless sequence of permutations of range(size), one an epoch.
+
+    A Feistel network permutes the next power of two, and is applied again to whatever lands outside the range.
+    Nothing is stored, so any step can be reached at once.
+    """
+    epochs, values = np.divmod(np.arange(start, start + count, dtype=np.uint64), np.uint64(size))
+    keys = _mix(_mix(epochs) + np.uint64(int(fingerprint(seed), 16)))
+    bits = max(4, (size - 1).bit_length())
+    outside = np.arange(count)
+    while len(outside):
+        walked, key = values[outside], keys[outside]
+        low, high = bits // 2, bits - bits // 2
+        for _ in range(ROUNDS):
+            key = key + np.uint64(0x9E3779B97F4A7C15)
+            left, right = walked >> np.uint64(low), walked & np.uint64(2**low - 1)
+            walked = (right << np.uint64(high)) | ((left ^ _mix(right ^ key)) & np.uint64(2**high - 1))
+            low, high = high, low
+        values[outside] = walked
+        outside = outside[walked >= size]
+    return values.astype(np.int64)
+
+
+def share(total: int, part: int, parts: int) -> range:
+    """One of `parts` consecutive runs of range(total). The first runs are one longer if it does not divide."""
+    size, extra = divmod(total, parts)
+    start = part * size + min(part, extra)
+    return range(start, start + size + (part < extra))
+
+
+def rank_slots(batch_size: int, rank: int, world_size: int) -> range:
+    require(
+        batch_size >= world_size,
+        f"batch_size={batch_size} leaves some of the {world_size} devices without a row. "
+        "Raise batch_size or use fewer devices.",
+    )
+    return share(batch_size, rank, world_size)

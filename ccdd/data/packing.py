@@ -1,0 +1,153 @@
+"""From records to rows of `seq_len` tokens, with the bytes of text behind each row."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tokenizers import Encoding
+
+from ccdd.data.corpus import Layout, Record
+from ccdd.data.tokenizer import Tokenizer
+from ccdd.errors import require
+
+PASSAGE_CHARACTERS = 2**16  # the tokenizer needs some hundred bytes for each character it is given at once
+SEAM = re.compile(r"(?<=\S)[ \n](?=\S)")
+
+END_OF_TEXT: dict[Layout, str] = {
+    "packed": "one after each document; scored, and counted as one byte",
+    "rows": "fills the row after each document; scored, and counted as no bytes",
+    "pairs": "one after the prompt, not scored; fills the row after the response, scored and counted as no bytes",
+}
+
+
+class Row(NamedTuple):
+    tokens: list[int]
+    start: int  # the first scored position
+    end: int  # the first position of batch padding
+    text_bytes: int
+
+
+class Passage(NamedTuple):
+    """A record, or a part of a long one."""
+
+    text: str
+    last: bool
+    record: Record
+
+
+class Encoded(NamedTuple):
+    passage: Passage
+    encoding: Encoding
+    prompt: list[int] | None
+
+
+def passages(records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Passage]:
+    """Cut long documents at spaces where the cut changes no token, which bounds the tokenizer's memory."""
+    for record in records:
+        text, start = record.text, 0
+        search = PASSAGE_CHARACTERS
+        while record.prompt is None and search < len(text) and (seam := SEAM.search(text, search)):
+            cut = seam.start()
+            left, right = text[max(start, cut - 100) : cut], text[cut : cut + 100]
+            if tokenizer.encode(left) + tokenizer.encode(right) == tokenizer.encode(left + right):
+                yield Passage(text[start:cut], False, record)
+                start, search = cut, cut + PASSAGE_CHARACTERS
+            else:
+                search = cut + 1000
+        yield Passage(text[start:], True, record)
+
+
+def groups(items: Iterable[Passage]) -> Iterator[list[Passage]]:
+    """Runs of passages, each about one call's worth for the tokenizer."""
+    group: list[Passage] = []
+    size = 0
+    for passage in items:
+        group.append(passage)
+        size += len(passage.text) + len(passage.record.prompt or "") + 16
+        if size >= PASSAGE_CHARACTERS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def encode(group: list[Passage], tokenizer: Tokenizer) -> list[Encoded]:
+    encodings = tokenizer.encode_batch([passage.text for passage in group])
+    asked = [passage.record.prompt for passage in group if passage.record.prompt is not None]
+    prompts = iter(tokenizer.encode_batch(asked) if asked else ())
+    return [
+        Encoded(passage, encoding, None if passage.record.prompt is None else next(prompts).ids)
+        for passage, encoding in zip(group, encodings, strict=True)
+    ]
+
+
+class Packer:
+    """Lays passages out in rows. `tokens` and `text_bytes` are the row in progress."""
+
+    def __init__(self, layout: Layout, tokenizer: Tokenizer, seq_len: int, skip_overlong: bool = False) -> None:
+        self.layout = layout
+        self.tokenizer = tokenizer
+        self.seq_len = seq_len
+        self.skip_overlong = skip_overlong
+        self.tokens: list[int] = []
+        self.text_bytes = 0
+        self.documents = self.skipped = self.unknown = 0
+
+    def add(self, item: Encoded) -> list[Row]:
+        """The rows that this passage completes."""
+        passage, encoding, prompt = item
+        ids = encoding.ids
+        if prompt is not None and not self._fits(len(prompt) + 1 + max(len(ids), 1), passage.record):
+            return []
+        self.documents += passage.last
+        if self.tokenizer.unk_id is not None:
+            self.unknown += ids.count(self.tokenizer.unk_id)
+        size = len(passage.text.encode())
+        if prompt is not None:
+            self.tokens, self.text_bytes = [*prompt, self.tokenizer.eos_id, *ids], size
+            return [self._close(self.tokenizer.eos_id, len(prompt) + 1, self.seq_len)]
+
+        rows = []
+        written = len(ids)
+        if passage.last and self.layout == "packed":
+            ids.append(self.tokenizer.eos_id)
+        total = size + len(ids) - written
+        used = counted = character = 0
+        while len(ids) - used >= (room := self.seq_len - len(self.tokens)):
+            self.tokens += ids[used : used + room]
+            used += room
+            if used < written:
+                span = encoding.token_to_chars(used)
+                reached = max(character, span[0] if span else 0)
+                before = counted + len(passage.text[character:reached].encode())
+                character = reached
+            else:
+                before = total if used == len(ids) else size
+            self.text_bytes += before - counted
+            counted = before
+            rows.append(self._close(self.tokenizer.eos_id, 0, self.seq_len))
+        self.tokens += ids[used:]
+        self.text_bytes += total - counted
+        if passage.last and self.layout == "rows" and (self.tokens or self.text_bytes):
+            rows.append(self._close(self.tokenizer.eos_id, 0, self.seq_len))
+        return rows
+
+    def finish(self) -> list[Row]:
+        """The last, partial row of packed text, with batch padding."""
+        return [self._close(self.tokenizer.pad_id, 0, len(self.tokens))] if self.tokens else []
+
+    def _close(self, filler: int, start: int, end: int) -> Row:
+        row = Row(self.tokens + [filler] * (self.seq_len - len(self.tokens)), start, end, self.text_bytes)
+        self.tokens, self.text_bytes = [], 0
+        return row
+
+    def _fits(self, length: int, record: Record) -> bool:
+        if length <= self.seq_len:
+            return True
+        require(
+            self.skip_overlong,
+            f"{record.place}: the prompt and response take {length} tokens, but seq_len is {self.seq_len}. "
+            "Raise seq_len, or drop such pairs with data.overlong=skip.",
+        )
+        self.skipped += 1
+        return False

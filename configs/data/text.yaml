@@ -1,0 +1,11 @@
+# Your own files: txt, jsonl, csv, tsv or parquet, gzipped or not.
+kind: text
+train: null  # a file, a folder, a glob or a list of them
+valid: null  # the same; null cuts validation text from the end of the training text
+holdout: 0.05  # how much is cut: a share of the characters (at most 10 million), or a number of documents
+document: line  # a document in plain text: line, paragraph or file
+encoding: utf-8  # for files without a byte-order mark; cp1252 is Windows-1252
+max_record_bytes: 16777216  # a longer record is refused
+streaming: false  # read the training text as it is needed, and store none of it
+lanes: 16  # streaming: files read side by side
+streaming_valid_documents: 1000000  # streaming: the most validation documents that are stored
