@@ -118,10 +118,9 @@ class Lines:
             line = raw.lstrip("\ufeff")  # also where files were joined end to end
             size = len(line.encode()) - line.endswith("\n")
         except UnicodeError as error:
-            example = "data.encoding=cp1252" if self.encoding == "utf-8" else "data.encoding"
             raise UserError(
-                f"{self.place()} is not valid {self.encoding.upper()}. Save the file as UTF-8, or name its encoding "
-                f"with {example}{' (Windows-1252) or the like' * (self.encoding == 'utf-8')}."
+                f"{self.place()} is not valid {self.encoding.upper()}. Save the file as UTF-8, or set data.encoding "
+                f"to its encoding{' (data.encoding=cp1252 for Windows-1252)' if self.encoding == 'utf-8' else ''}."
             ) from error
         if not raw or raw == "\x1a":  # DOS ends a file with this character
             self.line -= 1

@@ -73,6 +73,8 @@ def prepare(
     )
     if info["skipped"]:
         logger.warning("Skipped %d pairs of %s that exceed seq_len=%d", info["skipped"], corpus.description, seq_len)
+    if info["documents"] == corpus.notes.get("document_limit"):
+        logger.warning("Validation stops at data.streaming_valid_documents=%d documents", info["documents"])
     return prepared
 
 

@@ -4,13 +4,14 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from math import ceil
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ccdd.data.caching import remember
+from ccdd.data.columns import Columns
 from ccdd.data.corpus import Amount, Anchor, Corpus, Count, Layout, Record, Source, SplitName
 from ccdd.errors import require
 from ccdd.storage import fingerprint
@@ -154,6 +155,13 @@ class ShardedSource(Source):
     @property
     def layout(self) -> Layout:
         return "packed" if self.prompt_column is None else "pairs"
+
+    @cached_property
+    def columns(self) -> Columns:
+        if self.prompt_column is None or self.response_column is None:
+            return Columns({"column": self.column or "text"}, self.max_record_bytes)
+        names = {"prompt_column": self.prompt_column, "response_column": self.response_column}
+        return Columns(names, self.max_record_bytes)
 
     @property
     def skips_overlong(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from ccdd.data.caching import file_digest
 from ccdd.data.corpus import SplitName
-from ccdd.data.readers import FileOptions, read_file
+from ccdd.data.readers import FileOptions, Format, format_of, read_file
 from ccdd.data.shards import Shard, ShardedSource
 from ccdd.errors import UserError, require
 
@@ -40,7 +40,7 @@ def _folder_files(folder: Path) -> list[Path]:
     return files
 
 
-def find_files(patterns: list[str], key: str) -> list[Path]:
+def _find_files(patterns: list[str], key: str) -> list[Path]:
     """The files behind paths, folders and globs, each once: in the order given, and by name within each."""
     files: dict[Path, Path] = {}
     for pattern in patterns:
@@ -58,14 +58,22 @@ def find_files(patterns: list[str], key: str) -> list[Path]:
     return list(files.values())
 
 
+def _identify(file: Path, options: FileOptions, cache: Path, quick: bool) -> Any:
+    return [file_digest(file, cache, quick), asdict(options)]
+
+
 @dataclass
 class TextSource(ShardedSource):
     kind = "text"
 
     train: str | list[str] | None = None
     valid: str | list[str] | None = None
+    format: Format | None = None
     encoding: str = "utf-8"
     document: Literal["line", "paragraph", "file"] = "line"
+    delimiter: str | None = None
+    quotes: bool | None = None
+    header: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,7 +82,16 @@ class TextSource(ShardedSource):
             require(all(_listed(given)), f"data.{key} holds an empty path. Give a file, a folder or a glob.")
             paths = [_absolute(pattern) for pattern in _listed(given)]
             setattr(self, key, paths[0] if isinstance(given, str) else paths or None)
-        self.options = FileOptions(self.encoding, self.document, self.max_record_bytes)
+        try:
+            "a".encode(self.encoding)
+        except LookupError as error:
+            raise UserError(f"data.encoding={self.encoding} is unknown. Use a name such as utf-8 or cp1252.") from error
+        if self.delimiter in ("tab", "\\t"):
+            self.delimiter = "\t"
+        require(
+            self.delimiter is None or (len(self.delimiter) == 1 and self.delimiter not in '"\r\n'),
+            f"data.delimiter cannot be {self.delimiter!r}. Give the one character between fields, or 'tab'.",
+        )
 
     @property
     def has_validation(self) -> bool:
@@ -86,16 +103,35 @@ class TextSource(ShardedSource):
     def given_shards(self, split: SplitName, cache: Path) -> list[Shard]:
         patterns = _listed(getattr(self, split))
         require(patterns, "data=text has no training files. Set data.train=FILE, or data.valid=FILE to evaluate.")
-        files = find_files(patterns, f"data.{split}")
+        files = _find_files(patterns, f"data.{split}")
         if split == "train" and self.has_validation:
             files = self._without_validation(files)
-        return [Shard(partial(self._identify, file, cache), partial(read_file, file, self.options)) for file in files]
+        options = [self._options(file) for file in files]
+        self._require_columns([file for file, chosen in zip(files, options, strict=True) if chosen.format == "txt"])
+        return [
+            Shard(partial(_identify, file, chosen, cache), partial(read_file, file, chosen))
+            for file, chosen in zip(files, options, strict=True)
+        ]
 
-    def _identify(self, file: Path, cache: Path, quick: bool) -> Any:
-        return [file_digest(file, cache, quick), asdict(self.options)]
+    def _options(self, file: Path) -> FileOptions:
+        chosen = self.format or format_of(file.name)
+        return FileOptions(chosen, self.columns, self.encoding, self.document, self.delimiter, self.quotes, self.header)
+
+    def _require_columns(self, plain: list[Path]) -> None:
+        """A table under an unknown suffix must not be read as plain text while its column goes unnoticed."""
+        if not plain or (self.layout == "packed" and self.column is None):
+            return
+        named = [Path(pattern) for pattern in _listed(self.train) + _listed(self.valid)]
+        names = [file.name for path in named for file in (_folder_files(path) if path.is_dir() else [path])]
+        require(
+            self.layout == "packed" and self.format is None and any(format_of(name) != "txt" for name in names),
+            f"{plain[0]} is read as plain text, which has no columns. Set "
+            f"{' and '.join(f'data.{option}' for option in self.columns.names)} to null, "
+            "or name the file's format with data.format=jsonl, csv, tsv or parquet.",
+        )
 
     def _without_validation(self, files: list[Path]) -> list[Path]:
-        held = {file.resolve() for file in find_files(_listed(self.valid), "data.valid")}
+        held = {file.resolve() for file in _find_files(_listed(self.valid), "data.valid")}
         kept = [file for file in files if file.resolve() not in held]
         if not kept:
             logger.warning("Every file of data.train is also in data.valid, so validation scores the training text")

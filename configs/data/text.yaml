@@ -3,8 +3,16 @@ kind: text
 train: null  # a file, a folder, a glob or a list of them
 valid: null  # the same; null cuts validation text from the end of the training text
 holdout: 0.05  # how much is cut: a share of the characters (at most 10 million), or a number of documents
-document: line  # a document in plain text: line, paragraph or file
+format: null  # txt, jsonl, csv, tsv or parquet; null goes by the suffix, and an unknown one is txt
 encoding: utf-8  # for files without a byte-order mark; cp1252 is Windows-1252
+document: line  # a document in plain text: line, paragraph or file
+delimiter: null  # csv and tsv: one character, or tab; null finds it in the header
+quotes: null  # whether quotes enclose fields; null is true for csv and false for tsv
+header: true  # false names the columns 1, 2 and so on
+column: null  # the column or JSON key that holds the text; null is "text"
+prompt_column: null  # with response_column, trains on pairs and leaves the prompt clean
+response_column: null  # the scored half of a pair
+overlong: refuse  # a pair that exceeds seq_len: refuse, or skip and count it
 max_record_bytes: 16777216  # a longer record is refused
 streaming: false  # read the training text as it is needed, and store none of it
 lanes: 16  # streaming: files read side by side

@@ -1,0 +1,16 @@
+# WikiText-103, a paragraph a row.
+kind: hub
+name: Salesforce/wikitext  # a hub id, or a folder in the hub's layout
+config: wikitext-103-raw-v1  # the data set's subset
+revision: null  # a branch, tag or commit
+train_split: train  # the split to train on
+valid_split: validation  # null holds out the end of the training split
+holdout: 1000  # how much, if valid_split is null: a number of documents, or a share of the characters
+column: text  # the column that holds the text
+prompt_column: null  # with response_column, trains on pairs and leaves the prompt clean
+response_column: null  # the scored half of a pair
+overlong: refuse  # a pair that exceeds seq_len: refuse, or skip and count it
+max_record_bytes: 16777216  # a longer record is refused
+streaming: false  # read the training text as it is needed, and store none of it
+lanes: 16  # streaming: files read side by side
+streaming_valid_documents: 1000000  # streaming: the most validation documents that are stored

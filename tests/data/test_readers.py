@@ -1,0 +1,186 @@
+import gzip
+import io
+import json
+from pathlib import Path
+from random import Random
+
+import pytest
+
+from ccdd.data import lines
+from ccdd.data.sources import make_source
+from ccdd.errors import UserError
+
+DOCUMENTS = ["Café au lait… “hot”", 'He said "no", twice; then left', " indented [MASK]"]
+PLAIN = "\n".join(DOCUMENTS) + "\n"
+CSV = 'id,text\n1,Café au lait… “hot”\n2,"He said ""no"", twice; then left"\n3, indented [MASK]\n'
+FILES = {
+    "a.txt": PLAIN,
+    "a.tokens": PLAIN,
+    "a.jsonl": "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS),
+    "a.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=2),
+    "a.CSV": CSV,
+    "semicolons.csv": 'id;Text\n1;Café au lait… “hot”\n2;"He said ""no"", twice; then left"\n3; indented [MASK]\n;\n',
+    "declared.csv": "sep=|\ntext|id\n" + "".join(f"{text}|1\n" for text in DOCUMENTS),
+    "a.tsv": "text\tid\n" + "".join(f"{text}\t1\n" for text in DOCUMENTS),
+}
+SAVED_AS = {
+    "utf-8": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "blank lines": lambda text: ("\n" + text.replace("]\n", "]\n \n") + "\n\n").encode(),
+    "no final newline": lambda text: text.rstrip("\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_way_a_file_was_saved_changes_nothing(name, write, read):
+    for way, save in SAVED_AS.items():
+        assert read(valid=write(name + ".gz" * (way == "gzip"), save(FILES[name]))) == DOCUMENTS, way
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.CSV", "a.jsonl"])
+def test_windows_1252_is_refused_and_then_read(name, write, read):
+    path = write(name, FILES[name].encode("cp1252"))
+    with pytest.raises(UserError, match=r"line [12] is not valid UTF-8.*data\.encoding=cp1252"):
+        read(valid=path)
+    assert read(valid=path, encoding="cp1252") == DOCUMENTS
+    assert read(valid=write(name, FILES[name]), encoding="cp1252") == DOCUMENTS
+
+
+def test_only_newlines_end_a_line(write, read):
+    assert read(valid=write("a.txt", "a\x85b\u2028c\x0cd\n")) == ["a\x85b\u2028c\x0cd"]
+
+
+def test_parquet_plain_and_gzipped(write, read):
+    path = write("a.parquet", {"id": range(6), "body": [*DOCUMENTS, None, "", "ends\n"]})
+    zipped = write("a.parquet.gz", gzip.compress(Path(path).read_bytes()))
+    assert read(valid=path, column="body") == read(valid=zipped, column="body") == [*DOCUMENTS, "ends"]
+
+
+def test_paragraphs_and_whole_files(write, read):
+    path = write("a.txt", "\r\none\r\ntwo\r\n\r\n \r\nthree\r\n\r\n")
+    assert read(valid=path, document="paragraph") == ["one\ntwo", "three"]
+    assert read(valid=path, document="file") == ["one\ntwo\n\n \nthree"]
+
+
+def test_table_options(write, read):
+    assert read(valid=write("a.csv", 'text,id\r\n"two\r\n\r\nlines",1\r\n')) == ["two\n\nlines"]
+    assert read(valid=write("a.csv", 'id, text\n1, "a, b"\nid, text\n2, c\n')) == ["a, b", "c"]
+    assert read(valid=write("a.csv", "1,a\n2,b\n"), header=False, column=2) == ["a", "b"]
+    assert read(valid=write("a.tsv", 'text\n"open\nclosed"\n"both"\n')) == ['"open', 'closed"', '"both"']
+    assert read(valid=write("a.tsv", 'text\n"a ""b"""\n'), quotes=True) == ['a "b"']
+    assert read(valid=write("a.dat", '{"body": "a"}\n'), format="jsonl", column="body") == ["a"]
+    assert read(valid=write("a.jsonl", '{"q": "2+2", "a": 4}\n'), prompt_column="q", response_column="a") == [
+        ("2+2", "4")
+    ]
+    assert read(train="gone.csv", valid=write("a.txt", "a\n"), column="body") == ["a"]
+
+
+PAIRS = {"prompt_column": "q", "response_column": "a"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "message"),
+    [
+        ("a.txt", "", {}, "a.txt is empty"),
+        ("a.txt", Random(0).randbytes(4000), {}, "binary data"),
+        ("a.txt", Random(0).randbytes(4000), {"encoding": "latin-1"}, "binary data"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", {}, "binary data"),
+        ("a.txt", "text\n" * 60_000 + "a\0b", {}, "line 60001 holds binary data"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], {}, "not valid UTF-16"),
+        ("a.txt.gz", gzip.compress(PLAIN.encode())[:-12], {}, "cut-off gzip"),
+        (
+            "a.txt",
+            "ok\n" + "é" * 6,
+            {"max_record_bytes": 10},
+            "line 2: the record is longer than data.max_record_bytes",
+        ),
+        ("a.txt", "short\n" * 3, {"max_record_bytes": 10, "document": "file"}, "max_record_bytes"),
+        ("a.dat", '{"body": "a"}', {"column": "body"}, "data.format"),
+        ("a.txt", "a", PAIRS, "no columns"),
+        ("a.csv", CSV, {"column": "body"}, "no column 'body'. It has: 'id', 'text'. Set data.column"),
+        ("a.csv", "first sentence\nsecond sentence\n", {}, "data.header=false"),
+        ("a.csv", "text,text\na,b\n", {}, "2 columns named"),
+        ("a.csv", "id,text\n1,fine\n2,hello, world\n", {}, "line 3 has 3 fields"),
+        ("a.csv", 'id,text\n1,"open\n2,b\n', {}, "line 2 is not a valid row"),
+        ("a.csv", 'id,text\n1,"open\n' + "2,b\n" * 50, {"max_record_bytes": 50}, "line 2.*never closed"),
+        ("a.csv", "q,a\nwhy,\n", PAIRS, "line 2 has a prompt but no response"),
+        ("a.tsv", 'text\n"a ""b"""\n', {}, "data.quotes=true"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b', {}, "line 3 is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', {}, "line 2 has no column 'text'"),
+        ("a.jsonl", '{"text": ["a"]}', {}, "holds a list"),
+        ("a.jsonl", '{"text": "\\ud83d"}', {}, "surrogate"),
+        ("a.jsonl", "7", {}, "not a JSON object"),
+        ("a.parquet", "not a table", {}, "not Parquet"),
+        ("a.parquet", {"body": ["a"]}, {}, "It has: 'body'"),
+        ("a.parquet", {"text": ["a", "b" * 20]}, {"max_record_bytes": 10}, "row 2: the record is longer"),
+        ("a.parquet", {"text": ["b" * 2**21]}, {"max_record_bytes": 10}, "rows 1 to 1: the record is longer"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
+)
+def test_bad_files_are_refused_with_cause_and_fix(name, content, settings, message, write, read):
+    with pytest.raises(UserError, match=message):
+        read(valid=write(name, content), **settings)
+
+
+def test_a_huge_line_is_refused_without_being_read():
+    file = io.BytesIO(b"word " * 2_000_000)
+    reader = lines.Lines(file, Path("a.txt"), "utf-8", 1000)
+    with pytest.raises(UserError, match="max_record_bytes=1000"):
+        next(reader)
+    assert file.tell() < 100_000
+
+
+def test_folders_globs_and_lists(tmp_path, write, read):
+    for name in ("d/b.txt", "d/a.txt", "d/sub/c.txt", "d/.hidden", "d/README.md", "e.txt"):
+        write(name, name)
+    write("d/empty.parquet", "")
+    folder, single = str(tmp_path / "d"), str(tmp_path / "e.txt")
+    assert read(valid=folder) == read(valid=f"{folder}/**/*.txt") == ["d/a.txt", "d/b.txt", "d/sub/c.txt"]
+    assert read(valid=[single, f"{folder}/*.txt", single]) == ["e.txt", "d/a.txt", "d/b.txt"]
+    assert read("train", train=folder, valid=f"{folder}/b.txt") == ["d/a.txt", "d/sub/c.txt"]
+    with pytest.raises(UserError, match=r"data\.valid: .*missing\.txt does not exist"):
+        read(valid=[single, str(tmp_path / "missing.txt")])
+    with pytest.raises(UserError, match=r"Set data\.train"):
+        read("train", valid=single)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "utf16.txt", "a.jsonl", "a.csv", "bare.csv", "a.parquet"])
+def test_reading_continues_from_any_anchor(name, write, cache, monkeypatch):
+    monkeypatch.setattr(lines, "ANCHOR_CHARACTERS", 50)
+    texts = [f"dócument {number}" for number in range(40)]
+    plain = "\r\n\r\n".join(texts)
+    content = {
+        "a.txt": plain,
+        "a.txt.gz": gzip.compress(plain.encode()),
+        "utf16.txt": plain.encode("utf-16"),
+        "a.jsonl": "\n".join(json.dumps({"text": text}) for text in texts),
+        "a.csv": "text,note\n" + "".join(f'{text},"x\ny"\n' for text in texts),
+        "bare.csv": plain,
+        "a.parquet": {"text": texts},
+    }[name]
+    settings = {"header": False, "column": 1} if name == "bare.csv" else {}
+    (shard,) = make_source({"kind": "text", "valid": write(name, content), **settings}).shards("valid", cache)
+    records = list(shard.read())
+    assert [record.text for record in records] == texts
+    assert len({record.anchor for record in records}) > 5
+    for record in records:
+        assert list(shard.read(record.anchor)) == [later for later in records if later.number >= record.anchor.number]
+
+
+def test_public_corpora(public_data, read):
+    reviews = read(valid=str(public_data / "rt_polarity"), encoding="cp1252")
+    assert len(reviews) == 2 * 5331
+    assert any("…" in review for review in reviews)
+    assert len(read(valid=str(public_data / "lm1b" / "*test.tokens"))) == 2500
+    assert len(read(valid=str(public_data / "sst2" / "dev.tsv"), column="sentence")) == 872
+    assert len(read(valid=str(public_data / "ag_news" / "test.csv"), header=False, column=3)) == 7600
+    assert len(read(valid=str(public_data / "gsm8k" / "test.jsonl"), column="question")) == 1319
+    path = sorted((public_data / "mrpc").glob("*.tsv"))[0]
+    rows = [line.split("\t") for line in path.read_text("utf-8-sig").rstrip("\n").split("\n")]
+    assert read(valid=str(path), column=rows[0][3]) == [row[3] for row in rows[1:]]
