@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support import pretrained, runs
+
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["OMP_NUM_THREADS"] = "1"  # test processes share the cores
@@ -28,4 +30,46 @@ def public_data():
     folder = Path(os.environ.get("CCDD_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
     if not folder.is_dir():
         pytest.skip("set CCDD_TEST_DATA to a folder of public corpora")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def qwen3(tmp_path_factory):
+    return pretrained.save_qwen3(tmp_path_factory.mktemp("qwen3"))
+
+
+@pytest.fixture(scope="session")
+def roberta(tmp_path_factory):
+    return pretrained.save_roberta(tmp_path_factory.mktemp("roberta"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return pretrained.save_gpt2(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """The options for a small text file."""
+    path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    path.write_text("\n".join(pretrained.TEXT), encoding="utf-8")
+    return ["data=text", f"data.train={path}", "data.holdout=5"]
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, private_cache):
+    """The folder of a briefly trained MDiT on stories. Tests must not change it."""
+    return runs.train(tmp_path_factory.mktemp("trained"), "checkpoint_every=2")
+
+
+@pytest.fixture(scope="session")
+def hub_folder(tmp_path_factory):
+    """A data set in the hub's parquet layout."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    folder = tmp_path_factory.mktemp("hub")
+    (folder / "data").mkdir()
+    for split in ("train", "validation"):
+        pq.write_table(pa.table({"text": pretrained.TEXT}), folder / "data" / f"{split}-00000-of-00001.parquet")
     return folder

@@ -84,7 +84,8 @@ class Checkpoints(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         trainer.datamodule.consumed(batch)  # type: ignore[attr-defined]
         step = trainer.global_step
-        if step % int(trainer.val_check_batch) and step != trainer.max_steps:  # otherwise validation comes first
+        validates = step % (trainer.val_check_interval or 1) == 0 or step == trainer.max_steps
+        if not validates:  # otherwise the checkpoint waits for the score
             self._finish_step(trainer, [])
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:

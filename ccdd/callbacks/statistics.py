@@ -63,7 +63,7 @@ class Statistics(Callback):
         if skips:
             log.warning(f"Skipped {skips} non-finite steps by step {trainer.global_step}.")
         self.skipped += skips
-        figures = {}
+        figures: dict[str, float] = {}
         for name, total in self.sums.items():
             mean = trainer.strategy.reduce(total, reduce_op="sum") / (self.steps - skips)
             if name == "expert_load":  # [blocks, experts]; the least shows one starved expert in any block

@@ -80,7 +80,8 @@ def _parse(argument: str) -> Any:
 
 def read_settings(command: str, arguments: list[str], folder: str | None = None) -> dict[str, Any]:
     """`folder` holds the user's own config files, laid out like ours."""
-    verbatim, choices, values, keys = {}, [], [], []
+    verbatim: dict[str, str] = {}
+    choices, values, keys = [], [], []
     for argument in arguments:
         key, equals, value = argument.partition("=")
         require(equals and key, f"{argument!r} is not an option. Write options as name=value, or see `--help`.")
@@ -91,6 +92,7 @@ def read_settings(command: str, arguments: list[str], folder: str | None = None)
             keys.append(key)
             continue
         name = _parse(argument).key_or_group
+        verbatim.pop(name, None)  # the last mention of an option wins
         if group_options(name):
             choices.append(f"{name}={value}")
         else:

@@ -35,16 +35,20 @@ def _quiet_libraries() -> None:
         logging.getLogger("ccdd").setLevel(logging.ERROR)
 
 
-def _output_dir(settings: TrainSettings, config: dict[str, Any]) -> Path:
+def _default_folder(settings: TrainSettings, config: dict[str, Any]) -> Path:
     name = f"{settings.model.name}-{settings.size.name}-{config['data']['kind']}-{fingerprint(identity(config))[:6]}"
-    return Path(settings.output_dir or Path("runs", name)).expanduser()
+    return Path("runs", name)
 
 
 def run(config: dict[str, Any], chosen: list[str]) -> None:
     """`chosen` names the options that the command line sets."""
     _quiet_libraries()
-    parent = None if config["checkpoint"] is None else load(str(config["checkpoint"]), device="cpu")
-    if parent is not None:
+    folder = RunFolder(Path(str(config["output_dir"])).expanduser()) if config["output_dir"] else None
+    parent = None
+    if config["checkpoint"] is not None and folder is not None and folder.stored:  # its parent may be gone by now
+        inherit(config, folder.stored["config"], read_settings("train", []), chosen)
+    elif config["checkpoint"] is not None:
+        parent = load(str(config["checkpoint"]), device="cpu")
         inherit(config, parent.config, read_settings("train", []), chosen)
     source = make_source(config["data"])
     config["data"] = source.settings()
@@ -56,7 +60,7 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     device = process_device(pick_device(settings.trainer.accelerator), settings.trainer.devices)
     world_size(settings, device)
 
-    folder = RunFolder(_output_dir(settings, config))
+    folder = folder or RunFolder(_default_folder(settings, config))
     before = folder.earlier_config()
     changes = [] if before is None else check_resume(before, config, str(folder.path))
     earlier = ModelSpec.from_state(folder.stored["model"]) if folder.stored else parent.spec if parent else None

@@ -8,13 +8,16 @@ from pydantic import TypeAdapter, ValidationError
 from ccdd.data.corpus import Language, Source
 from ccdd.data.grids import GridsSource
 from ccdd.data.hub import HubSource
+from ccdd.data.random_words import RandomSource
 from ccdd.data.stories import StoriesSource
 from ccdd.data.text import TextSource
 from ccdd.errors import UserError, require
 
 __all__ = ["Language", "Source", "make_source"]
 
-KINDS: dict[str, type[Source]] = {source.kind: source for source in (StoriesSource, GridsSource, TextSource, HubSource)}
+KINDS: dict[str, type[Source]] = {
+    source.kind: source for source in (StoriesSource, GridsSource, RandomSource, TextSource, HubSource)
+}
 
 
 def make_source(settings: dict[str, Any]) -> Source:

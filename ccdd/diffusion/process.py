@@ -43,7 +43,7 @@ class Process:
         return self.tokens.corrupt(clean.tokens, m, noise).where(clean.scored, clean.tokens)
 
     def noisy_latents(self, clean: Clean, noisy_tokens: Tensor, t: Tensor, p_r: float | Tensor, noise: Noise) -> Tensor:
-        """z_t [B, L, d], noised at prompts too. Each corrupted token is first hidden with probability `p_r` ([B, 1])."""
+        """z_t [B, L, d], noised at prompts too. A corrupted token is first hidden with probability `p_r` [B, 1]."""
         if isinstance(p_r, Tensor) or p_r > 0:
             hidden = (noisy_tokens != clean.tokens) & (noise.uniform("hide", noisy_tokens.shape[1]) < p_r)
             if clean.reencode is not None:

@@ -1,4 +1,4 @@
-"""`task=curves`: several runs' validation perplexity by step, and how soon each reaches the first run's final figure."""
+"""`task=curves`: validation perplexity by step, and how soon each run reaches the first one's final figure."""
 
 import logging
 from dataclasses import dataclass

@@ -34,7 +34,7 @@ class Judge:
     def _is_causal(self) -> bool:
         """transformers will load BERT or RoBERTa under this class, and they would see the token being scored."""
         first, second = self.model(torch.tensor([[1, 2], [1, 3]], device=self.device)).logits[:, 0]
-        return torch.allclose(first, second, atol=1e-3, rtol=1e-3)
+        return torch.allclose(first, second, atol=1e-5, rtol=1e-5)
 
     def score(self, texts: Sequence[str], prompts: Sequence[str]) -> list[tuple[float, int]]:
         """Each text's nats and its number of the judge's tokens, without those of the prompt that it begins with.

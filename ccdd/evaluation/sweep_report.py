@@ -32,8 +32,13 @@ def print_sweep(runs: list[Run]) -> None:
     for run in runs:
         axes, names = ["steps", *_varied(run)], [name for name in DIGITS if name in run["real"]]
         rows = [
-            [*(str(cell[axis]) for axis in axes), f"{cell['nfe']:.1f}", *(_figure(cell, name) for name in names)]
-            + [f"{cell['seconds']:.3g}", ", ".join(cell["collapse_signs"])]
+            [
+                *(str(cell[axis]) for axis in axes),
+                f"{cell['nfe']:.1f}",
+                *(_figure(cell, name) for name in names),
+                f"{cell['seconds']:.3g}",
+                ", ".join(cell["collapse_signs"]),
+            ]
             for cell in run["cells"]
         ]
         rows.append(["real text", *[""] * len(axes), *(_figure(run["real"], name) for name in names), "", ""])

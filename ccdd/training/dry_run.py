@@ -87,12 +87,13 @@ def estimate(
         else f"{data.train.info['tokens']:,} ({sequences / len(data.train):,.2f} epochs)",
         "tokens held out": f"{data.valid.info['tokens']:,}",
         "memory a device": f"about {human_bytes(state + activations + working + frozen)}: {human_bytes(state)} weights "
-        f"and optimizer, {human_bytes(activations)} activations, {human_bytes(working)} head, {human_bytes(frozen)} encoder",
+        f"and optimizer, {human_bytes(activations)} activations, {human_bytes(working)} head, "
+        f"{human_bytes(frozen)} encoder",
         "disk": f"{human_bytes(files * stored)} for up to {files} checkpoints, "
         f"{human_bytes(0 if data.train is None else data.train.tokens.nbytes)} of tokens, "
         f"{human_bytes(0 if cache is None else cache.size)} of latents",
-        "estimated time": f"{timedelta(seconds=round(step * settings.max_steps))} at {step:.3g} s a step, timed on this "
-        f"{device.type} without compiling, communication, the optimizer or validation",
+        "estimated time": f"{timedelta(seconds=round(step * settings.max_steps))} at {step:.3g} s a step, "
+        f"timed on this {device.type} without compiling, communication, the optimizer or validation",
     }
     if cache is not None and cache.missing():
         missing = min(len(cache.split), len(cache.missing()) * cache.chunk_rows)

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint format
+
+install: .venv/installed
+
+# torch goes first and alone, so that no other package picks its build.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: install
+	$(BIN)/python train.py experiment=quickstart output_dir=runs/quickstart
+	$(BIN)/python sample.py checkpoint=runs/quickstart trajectory=true output_dir=outputs/quickstart
+	$(BIN)/python evaluate.py checkpoint=runs/quickstart task.limit=128 task.draws=2 output_dir=outputs/quickstart
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: install
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .

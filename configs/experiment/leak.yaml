@@ -1,0 +1,16 @@
+# @package _global_
+# The paper's recipe on random text. Its ppl_paper falls below the true perplexity of 8, and its ppl_bound does not.
+defaults:
+  - override /data: random
+  - override /encoder: minilm
+  - _self_
+
+seq_len: 8
+batch_size: 64
+max_steps: 1500
+model:
+  dropout: 0.0
+data:
+  train_size: 10000
+optimizer:
+  decay: cosine

@@ -1,0 +1,154 @@
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+
+from ccdd.commands.config import group_options, read_settings
+from ccdd.commands.main import main
+from ccdd.data.sources import make_source
+from tests.support.runs import ROOT, refusal, sample, stored, train_arguments
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        (["max_step=3"], "Did you mean max_steps?"),
+        (["lr=3"], "Did you mean optimizer.lr?"),
+        (["+extra=1"], "no option extra"),
+        (["data.train=a.txt"], "data=text"),
+        (["model=gpt"], "mdit, mdlm"),
+        (["max_steps=0"], "max_steps is 0"),
+        (["batch_size=many"], "batch_size is 'many'"),
+        (["seed=1,2"], "several values"),
+        (["nonsense"], "name=value"),
+        (["p_drop=2"], "p_drop is 2"),
+        (["size.heads=3"], "3 heads"),
+        (["noise=gauss"], "'mask', 'uniform' or 'gidd'"),
+        (["trainer.devices=7"], "batch_size=6 counts all devices"),
+        (["latent_masking=reencode"], "roberta"),
+        (["model=mdlm", "validation.monitor=ppl_paper"], "choose from ppl_bound"),
+        (["data=text", "data.train=no such file.txt"], "no such file.txt"),
+        (["encoder.name=/no/such/encoder"], "/no/such/encoder"),
+        (["encoder.name=/no/such/encoder", "tokenizer.name=bpe"], "encoder=lookup"),
+    ],
+)
+def test_a_bad_training_option_is_named_and_leaves_no_folder(tmp_path, capsys, options, named):
+    assert named in refusal(capsys, train_arguments(tmp_path / "run", *options))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "named"),
+    [
+        ("sample", ["steps=0"], "steps is 0"),
+        ("sample", ["prompt=" + "word " * 40], "window of 16"),
+        ("sample", ["prompt=a", "template={1}"], "exclude each other"),
+        ("sample", ["checkpoint=/no/such/run"], "no checkpoint at /no/such/run"),
+        ("sample", ["checkpoint=null"], "checkpoint="),
+        ("sample", ["device=tpu"], "not a device"),
+        ("evaluate", ["steps=[2]"], "task=sweep"),
+        ("evaluate", ["task=magic"], "perplexity"),
+        ("evaluate", ["task.draws=0"], "draws is 0"),
+    ],
+)
+def test_a_bad_request_is_named(trained, tmp_path, capsys, command, options, named):
+    assert named in refusal(capsys, [command, f"checkpoint={trained}", f"output_dir={tmp_path / 'out'}", *options])
+    assert not (tmp_path / "out").exists()
+
+
+def test_files_that_are_not_our_checkpoints_are_refused(trained, tmp_path, capsys):
+    path, ours = tmp_path / "file.ckpt", stored(trained)
+    del ours["ema"]["denoiser.head.bias"]
+    for contents, named in (
+        ({"state_dict": {}}, "not a CCDD"),
+        ({"ccdd": {"format": 99}}, "Upgrade"),
+        (ours, "head.bias"),
+    ):
+        torch.save(contents, path)
+        assert named in refusal(capsys, ["sample", f"checkpoint={path}"])
+    path.write_bytes(b"")
+    assert "cut off" in refusal(capsys, ["evaluate", f"checkpoint={path}"])
+
+
+@pytest.mark.parametrize("prompt", ["It's, é", "${oc.env:HOME}", "[a, b]", "null", "'quoted'", "a=b \\", ""])
+def test_a_prompt_passes_hydra_untouched(prompt):
+    assert read_settings("sample", [f"prompt={prompt}"])["prompt"] == prompt
+
+
+def test_prompts_from_a_file_and_earlier_samples_are_kept(trained, tmp_path):
+    prompts = tmp_path / "my prompts (1).txt"
+    prompts.write_bytes("Once,\r\n\r\nOne é".encode("utf-16"))
+    first = sample(trained, tmp_path, f"prompt_file={prompts}", "num_samples=2", "steps=2")
+    assert [line["prompt"] for line in first] == ["Once,"] * 2 + ["One é"] * 2
+    assert all(line["text"].startswith(line["prompt"]) for line in first)
+    earlier = (tmp_path / "samples.jsonl").read_text()
+    assert len(sample(trained, tmp_path, "num_samples=1")) == 1
+    assert (tmp_path / "samples.1.jsonl").read_text() == earlier
+
+
+def test_default_folders_keep_different_runs_apart(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for options in (["seed=1"], ["seed=2"], ["seed=1", "max_steps=7"]):
+        assert main(train_arguments("null", *options)) == 0
+    assert sorted(stored(run)["global_step"] for run in (tmp_path / "runs").iterdir()) == [6, 7]
+
+
+def test_a_users_own_experiment(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(
+        "# @package _global_\ndefaults:\n  - override /model: mdlm\nseed: 9\n"
+    )
+    config = read_settings("train", ["experiment=mine"], str(tmp_path))
+    assert (config["seed"], config["model"]["name"]) == (9, "mdlm")
+
+
+@pytest.mark.parametrize("name", group_options("data"))
+def test_every_data_config_builds_its_source(name):
+    config = read_settings("train", [f"data={name}"])["data"]
+    assert make_source(config | ({"name": "a/b"} if name == "hub" else {})).settings()["kind"] == config["kind"]
+
+
+def test_help_lists_the_options_without_importing_torch():
+    code = (
+        "import sys; from ccdd.commands.main import main; main(['train', '--help']); assert 'torch' not in sys.modules"
+    )
+    output = subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    assert "model=mdit" in output and "checkpoint_every" in output
+
+
+def test_a_wheel_runs_from_another_folder(trained, tmp_path):
+    pytest.importorskip("hatchling")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path)
+    shutil.copy(trained / "checkpoints/last.ckpt", tmp_path)
+    code = "import sys; from ccdd.commands import config, main; print(config.CONFIGS); sys.exit(main.main())"
+    command = [sys.executable, "-c", code, "sample", "checkpoint=last.ckpt", "trajectory=true", "output_dir=out"]
+    output = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout
+    assert output.startswith(str(tmp_path / "ccdd/configs")) and (tmp_path / "out/trajectory.html").exists()
+
+
+LAYERS = [
+    ["commands"],
+    ["training"],
+    ["callbacks"],
+    ["evaluation"],
+    ["modules", "pretrained"],
+    ["metrics"],
+    ["sampling", "spec"],
+]
+
+
+def test_imports_run_one_way():
+    depth = {name: level for level, names in enumerate(LAYERS) for name in names}
+    for path in (ROOT / "ccdd").rglob("*.py"):
+        part = path.relative_to(ROOT / "ccdd").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom) and part != "__init__":
+                root, *rest = (getattr(node, "module", None) or node.names[0].name).split(".")
+                assert root not in ("hydra", "omegaconf") or part == "commands", path
+                assert root != "lightning" or part not in ("diffusion", "backbones", "sampling"), path
+                assert root != "ccdd" or not rest or depth.get(rest[0], 99) >= depth.get(part, 99), path

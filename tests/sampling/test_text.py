@@ -1,0 +1,72 @@
+"""Prompts, templates and long texts, through the Python interface."""
+
+import pytest
+
+import ccdd
+from ccdd.data.tokenizer import Tokenizer
+from ccdd.sampling.canvas import Canvas
+from tests.support.runs import train
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory, corpus):
+    return ccdd.load(train(tmp_path_factory.mktemp("packed"), *corpus))
+
+
+def test_samples_follow_from_the_seed_and_their_index_alone(model):
+    texts = model.generate(num_samples=5, steps=3, guidance=1.5, seed=1)
+    assert len(set(texts)) == 5
+    assert model.generate(num_samples=3, steps=3, guidance=1.5, seed=1, batch_size=2) == texts[:3]
+    assert not set(model.generate(num_samples=5, steps=3, guidance=1.5, seed=2)) & set(texts)
+
+
+@pytest.mark.parametrize("prompt", ["The cat", "The ", " café", "[MASK]", "a\nb"])
+def test_a_prompt_is_kept_word_for_word(model, prompt):
+    (canvas,) = model.canvases(1, prompt)
+    assert model.spec.tokenizer.decode(canvas.tokens[: canvas.given_end]) == prompt.rstrip(" ")
+    assert all(text.startswith(prompt) and len(text) > len(prompt) for text in model.generate(3, 2, prompt=prompt))
+
+
+def test_a_template_keeps_its_text_around_gaps_of_the_asked_lengths(model):
+    tokenizer = model.spec.tokenizer
+    (canvas,) = model.canvases(1, template="The {2} near{1}{{3}}.")
+    gap = [tokenizer.mask_id]
+    assert canvas.tokens == tokenizer.encode("The") + 2 * gap + tokenizer.encode(" near") + gap + tokenizer.encode(
+        "{3}."
+    )
+    for text in model.generate(4, 3, template="The {2} near{1}{{3}}."):
+        assert text.startswith("The ") and " near" in text and text.endswith("{3}.")
+
+
+def test_a_long_text_continues_the_first_window(model):
+    sampler = model.sampler(steps=2, reveal="even")
+    short, long = (model.sample(model.canvases(2, "The", length=length), sampler, 0, 2)[1] for length in (10, 37))
+    assert (len(short.tokens), len(long.tokens)) == (10, 37)
+    assert long.tokens[:10] == short.tokens and model.spec.tokenizer.mask_id not in long.tokens
+    assert (short.nfe, long.nfe) == (2, 8)
+
+
+def test_a_lossy_tokenizer_does_not_change_the_given_text():
+    tokenizer = Tokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    canvas = Canvas.from_template("Émile's {1} SAT, {1}", tokenizer, 16)
+    fills = iter(tokenizer.encode("cat down"))
+    tokens = [next(fills) if token == tokenizer.mask_id else token for token in canvas.tokens]
+    assert canvas.render(tokens, tokenizer) == "Émile's cat SAT, down"
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"prompt": "cat " * 16}, "window of 16"),
+        ({"prompt": "The cat sat", "length": 2}, "length=2"),
+        ({"template": "no gap"}, "no gap"),
+        ({"template": "a {99999999999} b"}, "window of 16"),
+        ({"steps": 0}, "steps is 0"),
+        ({"num_samples": 0}, "num_samples is 0"),
+        ({"reveal": "best"}, "'ancestral'"),
+        ({"temprature": 1}, "no option temprature"),
+    ],
+)
+def test_bad_requests_are_named(model, options, named):
+    with pytest.raises(ccdd.UserError, match=named):
+        model.generate(**options)

@@ -1,0 +1,87 @@
+"""Models whose right answers are known."""
+
+from collections import deque
+
+import torch
+
+from ccdd.backbones.architecture import Architecture
+from ccdd.backbones.build import build_backbone
+from ccdd.backbones.head import VocabularyHead
+from ccdd.diffusion.denoiser import Denoised
+from ccdd.diffusion.noise import Noise
+from ccdd.diffusion.process import Clean, Process
+from ccdd.diffusion.schedule import Schedule
+from ccdd.diffusion.tokens import TokenProcess
+from ccdd.sampling.loop import denoise
+from ccdd.sampling.settings import Sampler
+
+VOCAB, MASK = 5, 2  # the mask sits in the middle, as BERT's does
+TEXTS = torch.tensor([[0, 0, 0], [1, 1, 3], [3, 4, 1], [0, 4, 4]])
+CHANCES = torch.tensor([0.5, 0.25, 0.125, 0.125], dtype=torch.float64)
+ENTROPY = float(-(CHANCES * CHANCES.log()).sum())
+TABLE = torch.tensor([[1.0, 1.0], [1.0, -1.0], [0.0, 0.0], [-1.0, 1.0], [-1.0, -1.0]])
+SHAPES = {"mdlm": ("dit", 0), "mdit": ("dit", 2), "mmdit": ("mmdit", 2), "moedit": ("moedit", 2)}
+
+
+def make_process(noise="mask", **schedule):
+    return Process(TokenProcess(VOCAB, MASK, noise, 0.2 if noise == "gidd" else 0.0), Schedule(**schedule))
+
+
+def source_batch(rows):
+    """The source's texts in their exact proportions."""
+    tokens = TEXTS.repeat_interleave((CHANCES * rows).long(), 0)
+    tokens = tokens[torch.randperm(len(tokens), generator=torch.Generator().manual_seed(0))]
+    return Clean(tokens, torch.ones_like(tokens, dtype=torch.bool), None, TABLE[tokens])
+
+
+class ExactDenoiser:
+    """Bayes' rule over TEXTS. A position's own token is left out of its prediction, as GIDD's optimum requires."""
+
+    self_conditioning = False
+
+    def __init__(self, process, joint=False, chances=CHANCES):
+        self.process, self.chances, self.latent_dim = process, chances, 2 * joint
+        self.head = VocabularyHead(VOCAB, VOCAB, MASK).requires_grad_(False)
+        self.head.weight[:VOCAB] = torch.eye(VOCAB)
+        self.rows = 0
+
+    def __call__(self, tokens, latents, token_clock, latent_clock, attention_mask=None, estimate=None):
+        self.rows += len(tokens)
+        noisy, m = tokens[:, None], token_clock.double()[:, None, None]
+        evidence = self.process.tokens.probability(noisy, (noisy == TEXTS).double(), m).clamp(min=1e-40).log()
+        total = self.chances.log() + evidence.sum(-1)  # [B, texts]
+        clean = TABLE[TEXTS].double() * self.process.schedule.latent_scale
+        if latents is not None:
+            alpha, sigma = (part[:, None, None, None] for part in self.process.schedule.coefficients(latent_clock))
+            distance = ((latents[:, None] - alpha * clean) / sigma).square().sum((2, 3))
+            total = total - 0.5 * distance * latents.flatten(1).any(1, keepdim=True)
+        others = (total[..., None] - evidence).softmax(1)
+        hidden = torch.einsum("bsl,slv->blv", others, torch.eye(VOCAB).double()[TEXTS]).clamp(min=1e-30).log()
+        mean = torch.einsum("bs,sld->bld", total.softmax(1), clean).float() if self.latent_dim else None
+        return Denoised(hidden.float(), mean)
+
+
+def random_backbone(name, randomise=True, **changes):
+    """With every weight off its initial zero, so that every path carries signal."""
+    kind, latent_dim = SHAPES[name]
+    torch.manual_seed(0)
+    fields = {"vocab_size": VOCAB, "mask_id": MASK, "width": 16, "depth": 2, "heads": 2, "cond_dim": 8}
+    model = build_backbone(Architecture(kind, **{**fields, "latent_dim": latent_dim, **changes}))
+    if randomise:
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight += 0.2 * torch.randn_like(weight)
+    return model
+
+
+def last_step(model, process, template, first=0, eos_id=None, **options):
+    noise = Noise(torch.arange(first, first + len(template)), ("test",))
+    return deque(denoise(model, process, template, Sampler(**options), noise, eos_id), maxlen=1)[0]
+
+
+def blank(rows, length=3):
+    return torch.full((rows, length), MASK)
+
+
+def frequencies(tokens):
+    return (tokens[:, None] == TEXTS).all(-1).double().mean(0)

@@ -1,0 +1,73 @@
+"""How a batch is split over devices and passes changes nothing. All processes talk over loopback."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from ccdd.history import read_history
+from tests.support.runs import LOOPBACK, ROOT, assert_same_state, free_port, launch, stored, train, train_arguments
+
+# A larger eps keeps Adam from blowing rounding errors up where a gradient is zero. The clip is low enough to act.
+EXACT = ("model.dropout=0", "optimizer.eps=1e-5", "optimizer.clip=0.1")
+ROUNDING = {"rtol": 1e-3, "atol": 2e-5}
+
+
+def assert_same_run(first, second):
+    assert_same_state(first, second, **ROUNDING)
+    rows = [read_history(folder)[6] for folder in (first, second)]
+    for row in rows:
+        del row["train/tokens_per_s"], row["train/mfu"]
+    assert rows[0] == pytest.approx(rows[1], rel=1e-4)
+    assert rows[0]["train/grad_norm"] > 0.1
+
+
+@pytest.mark.parametrize("model", ["mdlm", "mdit", "mmdit", "moedit"])
+def test_two_processes_equal_one_with_accumulation(tmp_path, corpus, model):
+    options = (*corpus, *EXACT, f"model={model}", "batch_size=7", "validation.limit=null", "seq_len=10")
+    one = train(tmp_path / "one", *options, "micro_batch_size=2")
+    assert launch(tmp_path / "two", *options, "micro_batch_size=3", ranks=2) == [0, 0]
+    assert_same_run(one, tmp_path / "two")
+
+
+@pytest.mark.parametrize("model", ["mmdit", "moedit"])
+def test_sharded_training_equals_one_process_and_resumes_as_either(tmp_path, model):
+    options = (*EXACT, f"model={model}", "micro_batch_size=2", "validate_every=2")
+    sharded, moved = ("trainer.strategy=fsdp", "trainer.activation_checkpointing=true"), tmp_path / "moved"
+    assert launch(moved, *options, *sharded, "max_steps=2", ranks=2) == [0, 0]
+    train(moved, *options, "max_steps=4")
+    assert launch(moved, *options, *sharded, ranks=2) == [0, 0]
+    assert_same_run(train(tmp_path / "one", *options), moved)
+
+
+def test_two_slurm_nodes_on_pairs_of_unequal_lengths(tmp_path):
+    pairs = tmp_path / "pairs.jsonl"
+    pairs.write_text("".join(json.dumps({"q": "ab " * (i % 7 + 1), "a": f"c{i % 3}"}) + "\n" for i in range(23)))
+    options = (
+        *EXACT,
+        "data=text",
+        f"data.train={pairs}",
+        f"data.valid={pairs}",
+        "data.prompt_column=q",
+        "data.response_column=a",
+    )
+    assert launch(tmp_path / "two", *options, ranks=2, launcher="slurm") == [0, 0]
+    assert_same_run(train(tmp_path / "one", *options), tmp_path / "two")
+
+
+def test_a_stream_resumes_on_another_device_count(tmp_path, corpus):
+    options = (*EXACT, *corpus, "data.streaming=true")
+    assert launch(tmp_path / "moved", *options, "max_steps=4", ranks=2) == [0, 0]
+    assert_same_run(train(tmp_path / "one", *options), train(tmp_path / "moved", *options))
+
+
+def test_lightnings_launcher_starts_ranks_that_share_one_latent_cache(tmp_path, corpus, qwen3):
+    options = (*EXACT, *corpus, f"encoder.name={qwen3}", f"cache_dir={tmp_path / 'cache'}")
+    arguments = train_arguments(tmp_path / "two", *options, "trainer.devices=2", "encoder.cache=true")[1:]
+    environment = {**os.environ, **LOOPBACK, "MASTER_PORT": free_port()}
+    subprocess.run([sys.executable, ROOT / "train.py", *arguments], env=environment, check=True, timeout=600)
+    assert len(list((tmp_path / "cache").glob("latents/*/latents.f16"))) == 1
+    assert_same_run(train(tmp_path / "one", *options, "encoder.cache=false"), tmp_path / "two")
+    assert stored(tmp_path / "two")["global_step"] == 6

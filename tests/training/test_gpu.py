@@ -1,0 +1,44 @@
+"""The paths that only a GPU takes: bf16, compiled blocks, fused AdamW on CUDA, pinned batches and NCCL."""
+
+import pytest
+import torch
+
+import ccdd
+from ccdd.diffusion.noise import Noise
+from ccdd.history import read_history
+from tests.support.runs import assert_same_state, evaluate, launch, stored, train
+
+pytestmark = pytest.mark.gpu
+CUDA = ("trainer.accelerator=cuda", "trainer.devices=1")
+EXACT = ("model.dropout=0", "optimizer.eps=1e-5", "trainer.precision=32-true", "trainer.compile=false")
+
+
+def test_noise_is_the_same_as_on_the_cpu():
+    on_cpu, on_gpu = (Noise(torch.arange(4, device=device), (1,)).uniform("a", 99) for device in ("cpu", "cuda"))
+    assert torch.equal(on_cpu, on_gpu.cpu())
+
+
+@pytest.mark.parametrize("model", ["mdlm", "mdit", "mmdit", "moedit", "gidd"])
+def test_the_fast_path_follows_float32_on_the_cpu(tmp_path, qwen3, corpus, model):
+    options = (*corpus, f"model={model}", "model.dropout=0", "size.width=64", f"encoder.name={qwen3}", "max_steps=20")
+    fast, plain = train(tmp_path / "gpu", *options, *CUDA), train(tmp_path / "cpu", *options)
+    assert stored(fast)["state_dict"].keys() == stored(plain)["state_dict"].keys()
+    assert read_history(fast)[20]["train/loss"] == pytest.approx(read_history(plain)[20]["train/loss"], rel=0.05)
+    bounds = [evaluate(fast, tmp_path, f"device={device}")["ppl_bound"] for device in ("cuda", "cpu")]
+    assert bounds[0] == pytest.approx(bounds[1], rel=0.02)
+    assert len(ccdd.load(fast, device="cuda").generate(3, steps=4, guidance=1.5, prompt="The")) == 3
+
+
+def test_a_non_finite_step_is_skipped(tmp_path):
+    assert launch(tmp_path, *CUDA, *EXACT, sabotage=("nan", 2)) == [0]
+    assert stored(tmp_path)["optimizer_states"][0]["state"][0]["step"] == 5
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_gpus_equal_one(tmp_path, strategy):
+    assert launch(tmp_path / "two", *EXACT, "trainer.accelerator=cuda", f"trainer.strategy={strategy}", ranks=2) == [
+        0,
+        0,
+    ]
+    assert_same_state(train(tmp_path / "one", *EXACT, *CUDA), tmp_path / "two", rtol=1e-3, atol=1e-4)
