@@ -12,11 +12,12 @@ from ccdd.data.random_words import RandomSource
 from ccdd.data.stories import StoriesSource
 from ccdd.data.text import TextSource
 from ccdd.errors import UserError, require
+from ccdd.puzzles.source import PuzzleSource
 
 __all__ = ["Language", "Source", "make_source"]
 
 KINDS: dict[str, type[Source]] = {
-    source.kind: source for source in (StoriesSource, GridsSource, RandomSource, TextSource, HubSource)
+    source.kind: source for source in (StoriesSource, GridsSource, RandomSource, TextSource, HubSource, PuzzleSource)
 }
 
 

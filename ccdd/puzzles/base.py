@@ -1,0 +1,98 @@
+"""What every puzzle provides, and how one is found by its name."""
+
+import importlib
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from random import Random
+from typing import ClassVar, NamedTuple
+
+from ccdd.errors import require
+
+SHARED_MODULES = ("base", "files", "source", "splits")
+
+
+class Problem(NamedTuple):
+    prompt: str
+    answer: str  # one correct answer, or "" where a test file gives none
+
+
+class Puzzle(ABC):
+    """The rules of one puzzle. Only `normalise` and `grade` take a prompt that is not yet normalised."""
+
+    sizes: ClassVar[tuple[int, ...]]
+    alphabet: ClassVar[str]  # every character of a normalised prompt or answer, at any size
+    instruction: ClassVar[str]  # the task and the answer's format, for a model that was not trained on it
+
+    @abstractmethod
+    def normalise(self, prompt: str) -> str:
+        """The prompt as models see it. Raises `UserError` if it is malformed."""
+
+    @abstractmethod
+    def size_of(self, prompt: str) -> int: ...
+
+    @abstractmethod
+    def solves(self, prompt: str, answer: str) -> bool:
+        """Whether a normalised answer, which may be any text, is correct."""
+
+    @abstractmethod
+    def generate(self, size: int, random: Random) -> Iterator[Problem]:
+        """Independent draws without end. They may repeat."""
+
+    def generate_test(self, size: int, random: Random) -> Iterator[Problem]:
+        return self.generate(size, random)
+
+    def normalise_answer(self, answer: str) -> str:
+        return answer.strip()
+
+    def identity(self, prompt: str) -> str:
+        """The same for all the ways of writing one problem."""
+        return prompt
+
+    def group(self, prompt: str) -> str | None:
+        """What a test problem keeps out of training besides itself: every problem of the same group."""
+        return None
+
+    def contradiction(self, prompt: str) -> str | None:
+        """Why a well-formed prompt has no answer, where that is quick to see."""
+        return None
+
+    def grade(self, prompt: str, answer: str) -> bool:
+        return self.solves(self.normalise(prompt), self.normalise_answer(answer))
+
+    def their_grade(self, prompt: str, answer: str, reference: str) -> bool:
+        """The score of HKUNLP/diffusion-vs-ar: the answer's first word is the reference. False without a reference."""
+        return bool(reference) and answer.strip().split(" ")[0] == reference
+
+
+def close_up(text: str, separators: str) -> str:
+    """The text without whitespace at its ends or around its separators. Whitespace between two values stays."""
+    words = text.split()
+    if len(words) == 1:
+        return words[0]
+    text = " ".join(words)
+    for separator in separators:
+        text = text.replace(f" {separator}", separator).replace(f"{separator} ", separator)
+    return text
+
+
+def puzzle_names() -> list[str]:
+    modules = pkgutil.iter_modules([str(Path(__file__).parent)])
+    return sorted(name for _, name, _ in modules if name not in SHARED_MODULES and not name.startswith("_"))
+
+
+@cache
+def load_puzzle(name: str) -> Puzzle:
+    """The puzzle that `ccdd/puzzles/<name>.py` defines."""
+    names = puzzle_names()
+    require(name in names, f"There is no puzzle named {name!r}. Choose from {', '.join(names)}.")
+    module = importlib.import_module(f"{__package__}.{name}")
+    found = [
+        value
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, Puzzle) and value.__module__ == module.__name__
+    ]
+    require(len(found) == 1, f"{module.__file__} defines {len(found)} subclasses of Puzzle. Define exactly one.")
+    return found[0]()

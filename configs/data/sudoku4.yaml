@@ -1,0 +1,11 @@
+# 4x4 Sudoku with 6 to 8 clues and one solution.
+# Needs seq_len=34: a prompt of 16, a separator, an answer of 16 and the end.
+kind: puzzle
+puzzle: sudoku
+size: 4  # cells in a row
+train: null  # a file of puzzles with answers; null generates them
+train_size: 30000  # problems to train on; with a file, the most that are used, and null takes all
+valid_size: 500  # problems for tuning: generated, or cut from the end of the training file (a tenth at most)
+test: null  # a file of puzzles, which training then leaves out; null generates them
+test_size: 1000  # test problems to generate; a test file is used whole
+seed: 0  # chooses the problems; the run's seed only orders them
