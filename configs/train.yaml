@@ -6,6 +6,7 @@ defaults:
   - schedule: paper
   - data: stories
   - logger: csv
+  - optional few_step: null  # the tuned sampler for each model, which few-step experiments turn on
   - experiment: null
 
 seq_len: 64

@@ -2,8 +2,8 @@
 # Minutes on a laptop.
 size:
   name: nano
-  width: 64
-  depth: 3  # DiT blocks; mmdit has half as many stages, and moedit two thirds as many blocks
+  width: 128
+  depth: 2  # DiT blocks; mmdit has half as many stages, and moedit two thirds as many blocks
   heads: 4
   cond_dim: 32
 optimizer:
