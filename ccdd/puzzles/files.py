@@ -30,10 +30,13 @@ class Header(NamedTuple):
     delimiter: str | None
 
 
+BY_POSITION = Header(0, 1, 2, None)
+
+
 def read_problems(path: Path, rules: Puzzle, size: int, need_answers: bool) -> list[Problem]:
     """Every problem, normalised and checked. The first that is malformed raises `UserError` with its line."""
     problems: list[Problem] = []
-    header = None
+    header = BY_POSITION
     with open_bytes(path) as file:
         lines = Lines(file, path, "latin-1", LONGEST_LINE)  # puzzles are ASCII, so a title may be in any encoding
         for line in lines:
@@ -45,7 +48,7 @@ def read_problems(path: Path, rules: Puzzle, size: int, need_answers: bool) -> l
                 elif WORD.search(line) and (found := _table_header(line)):
                     header = found
                     continue
-                elif not problems and header is None and _is_title(line, rules):
+                elif not problems and header is BY_POSITION and _is_title(line, rules):
                     logger.warning("%s is taken for a title and skipped: %r", lines.place(), line.strip()[:60])
                     continue
                 else:
@@ -115,7 +118,11 @@ def _table_header(line: str) -> Header | None:
     prompt, answer = _column(names, PROMPT_NAMES), _column(names, ANSWER_NAMES)
     if prompt is None or (delimiter is None and len(names) != 1 + (answer is not None)):  # "Sudoku puzzles" is a title
         return None
-    return None if any(name[:1].isdigit() for name in names) else Header(prompt, answer, len(names), delimiter)
+    if any(name[:1].isdigit() for name in names):
+        return None
+    if prompt == 0 and not any(names[1:]):  # a lone "Puzzles" may be a title above rows with answers
+        return BY_POSITION
+    return Header(prompt, answer, len(names), delimiter)
 
 
 def _is_title(line: str, rules: Puzzle) -> bool:
@@ -128,9 +135,7 @@ def _is_title(line: str, rules: Puzzle) -> bool:
     )
 
 
-def _row_texts(line: str, header: Header | None, rules: Puzzle) -> tuple[str, str]:
-    if header is None:
-        header = Header(0, 1, 2, None)
+def _row_texts(line: str, header: Header, rules: Puzzle) -> tuple[str, str]:
     fields = _fields(line, header.delimiter or _delimiter(line, commas="," not in rules.alphabet or '"' in line))
     require(
         not any(fields[header.width :]),
