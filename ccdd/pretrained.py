@@ -76,6 +76,8 @@ class LanguageModel:
     def sampler(self, **options: Any) -> Sampler:
         """The checkpoint's sampler, with the options that are not None."""
         chosen = {key: value for key, value in options.items() if value is not None}
+        if self.spec.process.decoding == "causal" and chosen.get("steps") != 0:
+            chosen["steps"] = self.spec.seq_len  # a step for each position, whatever was asked
         sampler = validated(Sampler, {**asdict(self.spec.sampler), **chosen})
         make_rule(sampler, self.spec.process)  # refuses a rule that this model cannot follow
         if sampler.guidance != 1 and not self.spec.is_joint:
@@ -96,13 +98,15 @@ class LanguageModel:
         require(length is None or length >= 1, f"length is {length}. It must be at least 1.")
         if template is not None:
             require(prompt is None and length is None, "A template fixes the text and its length. Drop the others.")
+            require(spec.process.decoding != "causal", "model=ar cannot see past a gap. Give it a prompt instead.")
             kinds = [Canvas.from_template(template, spec.tokenizer, spec.seq_len)]
         else:
             prompts = [prompt or ""] if prompt is None or isinstance(prompt, str) else prompt
             require(prompts, "The list of prompts is empty. Give at least one, or none at all.")
             length = length or spec.seq_len
             kinds = [Canvas.from_prompt(text, spec.tokenizer, spec.seq_len, length, pairs) for text in prompts]
-        if not pairs and spec.objective.p_prompt == 0 and any(canvas.given for canvas in kinds):
+        unprepared = not pairs and spec.objective.p_prompt == 0 and spec.process.decoding != "causal"
+        if unprepared and any(canvas.given for canvas in kinds):
             self.warn(f"{self.path} was trained with p_prompt=0, so it has not seen clean text beside full noise.")
         return [canvas for canvas in kinds for _ in range(num_samples)]
 

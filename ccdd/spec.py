@@ -43,7 +43,7 @@ class ModelSpec:
         process = state["process"]
         records = {
             "architecture": Architecture(**state["architecture"]),
-            "process": Process(TokenProcess(**process["tokens"]), Schedule(**process["schedule"])),
+            "process": Process(TokenProcess(**process["tokens"]), Schedule(**process["schedule"]), process["decoding"]),
             "objective": Objective(**state["objective"]),
             "sampler": Sampler(**state["sampler"]),
             "tokenizer": Tokenizer.from_state(state["tokenizer"]),

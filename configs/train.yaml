@@ -33,6 +33,7 @@ model:
   cross_rotary: true  # mmdit: rotary positions in cross-attention
   experts: 2  # moedit
   active_experts: 1
+  loops: 3  # looped: runs of the blocks in training; `steps` sets them in sampling
 
 encoder:
   name: null  # any hub id or folder; null is the lookup table
@@ -74,7 +75,7 @@ ema: 0.9999  # the decay of the weights' moving average; null keeps none
 validation:
   limit: 256  # sequences; null is all
   draws: 1  # noise draws for each
-  monitor: null  # picks best.ckpt: ppl_bound (the default), ppl_paper or nll_joint_bound
+  monitor: null  # picks best.ckpt: ppl_bound (the default), ppl_paper, nll_joint_bound, or accuracy (the default on puzzles)
   p_r: 1.0  # for ppl_paper
   t_min: 0.001  # for nll_joint_bound
   samples: 4  # drawn at each validation

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ccdd.errors import require
 
-BackboneKind = Literal["dit", "mmdit", "moedit"]
+BackboneKind = Literal["dit", "mmdit", "moedit", "ar", "looped"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Architecture:
     cross_rotary: bool = True  # MMDiT: rotary positions in cross-attention
     experts: int = 2  # MoEDiT
     active_experts: int = 1
+    loops: int = 1  # looped: runs of the blocks in training
 
     def __post_init__(self) -> None:
         require(
@@ -40,4 +41,4 @@ class Architecture:
 
 def matched_depth(kind: BackboneKind, dit_depth: int) -> int:
     """The paper's proportions: 12 DiT blocks stand beside 6 MMDiT stages and 8 MoEDiT blocks."""
-    return {"dit": dit_depth, "mmdit": (dit_depth + 1) // 2, "moedit": max(1, round(dit_depth * 2 / 3))}[kind]
+    return {"mmdit": (dit_depth + 1) // 2, "moedit": max(1, round(dit_depth * 2 / 3))}.get(kind, dit_depth)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ccdd.backbones.architecture import Architecture
 from ccdd.backbones.head import VocabularyHead, aligned
 from ccdd.backbones.layers import MLP_RATIO, AdaptiveNorm, ClockEmbedding, Context, rotary_tables, zero_linear
-from ccdd.diffusion.denoiser import Denoised, Routing
+from ccdd.diffusion.denoiser import Cache, Denoised, Routing
 
 
 class Streams(NamedTuple):
@@ -25,6 +25,8 @@ class Streams(NamedTuple):
 
 class Backbone(nn.Module, ABC):
     """Implements `ccdd.diffusion.denoiser.Denoiser`. A subclass supplies its block, and the walk through them."""
+
+    causal = False
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -61,6 +63,10 @@ class Backbone(nn.Module, ABC):
     def block_flops(self, length: int) -> int:
         """Forward floating-point operations of one block, for one token of a sequence of this length."""
 
+    def inputs(self, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, int]:
+        """The tokens to embed, and the position of the first."""
+        return tokens, 0
+
     def attention_flops(self, keys: int) -> int:
         return 8 * self.architecture.width**2 + 4 * keys * self.architecture.width
 
@@ -86,18 +92,20 @@ class Backbone(nn.Module, ABC):
         attention_mask: Tensor | None = None,
         estimate: Tensor | None = None,
         layers: Collection[int] = (),
+        cache: Cache | None = None,
     ) -> Denoised:
         length = tokens.shape[1]
+        tokens, start = self.inputs(tokens, cache)
         embedded, condition = self.embedding(tokens), self.token_clock(token_clock)
-        positions = 0 if self.positions is None else self.positions[:length]
+        positions = 0 if self.positions is None else self.positions[start:length]
         projected = None
         if self.latent_dim:
             condition = condition + self.latent_clock(latent_clock)
             given = [latents, estimate][: 1 + self.self_conditioning]
             parts = [embedded.new_zeros(*tokens.shape, self.latent_dim) if part is None else part for part in given]
             projected = self.latent_in(torch.cat(parts, -1)).to(embedded.dtype) + positions
-        tables = rotary_tables(length, self.architecture.width // self.architecture.heads, tokens.device)
-        context = Context(F.silu(condition), *tables, attention_mask)
+        cos, sin = rotary_tables(length, self.architecture.width // self.architecture.heads, tokens.device)
+        context = Context(F.silu(condition), cos[start:], sin[start:], attention_mask, self.causal, cache)
 
         states: dict[str, dict[int, Tensor]] = {}
         routings = []

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ccdd.diffusion.denoiser import Cache
+
 MLP_RATIO = 4
 
 
@@ -17,6 +19,8 @@ class Context(NamedTuple):
     cos: Tensor  # [L, 1, head size]
     sin: Tensor  # [L, 1, head size], its first half negated
     real: Tensor | None  # [B, L] bool: false at batch padding
+    causal: bool = False
+    cache: Cache | None = None
 
 
 def zero_linear(inputs: int, outputs: int) -> nn.Linear:
@@ -80,7 +84,7 @@ def add_branch(states: Tensor, gate: Tensor, branch: Tensor, dropout: float, tra
 
 
 class Attention(nn.Module):
-    """Bidirectional attention through torch's fused kernels: over `states` itself, or over `source`."""
+    """Attention through torch's fused kernels: over `states` itself, or over `source`."""
 
     def __init__(self, width: int, heads: int, rotary: bool = True) -> None:
         super().__init__()
@@ -98,9 +102,23 @@ class Attention(nn.Module):
         query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in parts)
         if self.rotary:
             query, key = rotate(query, context), rotate(key, context)
-        mask = None if context.real is None else context.real[:, None, None]
-        mixed = F.scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask)
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        if context.causal:
+            mixed = self._causal(query, key, value, context.cache)
+        else:
+            mask = None if context.real is None else context.real[:, None, None]
+            mixed = F.scaled_dot_product_attention(query, key, value, mask)
         return self.out(mixed.transpose(1, 2).flatten(2))
+
+    def _causal(self, query: Tensor, key: Tensor, value: Tensor, cache: Cache | None) -> Tensor:
+        """Batch padding comes last, so it needs no mask here."""
+        if cache is not None:
+            if self in cache.attended:
+                key, value = (torch.cat(pair, 2) for pair in zip(cache.attended[self], (key, value), strict=True))
+            cache.attended[self] = key, value
+        new, total = query.shape[2], key.shape[2]
+        mask = None if new == total else query.new_ones(new, total, dtype=torch.bool).tril(total - new)
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
 
 
 class MLP(nn.Module):

@@ -1,12 +1,22 @@
 """The one interface between a network and training, sampling and likelihood."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 # (logits [n, V], the rows that they belong to) → a loss for each row [n]
 Criterion = Callable[[Tensor, slice], Tensor]
+
+
+@dataclass
+class Cache:
+    """What a network carries from one call to the next, while it works on the same sequences."""
+
+    length: int = 0  # causal: the positions that it has seen
+    attended: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # causal: each layer's keys and values
+    states: Tensor | None = None  # looped: [B, L, D] after the last loop
 
 
 class Routing(NamedTuple):
@@ -54,4 +64,5 @@ class Denoiser(Protocol):
         attention_mask: Tensor | None = None,  # [B, L]: false at batch padding
         estimate: Tensor | None = None,  # [B, L, d]: an earlier ẑ_0, for self-conditioning; None is zeros
         layers: Collection[int] = (),  # whose states to return
+        cache: Cache | None = None,  # updated in place
     ) -> Denoised: ...

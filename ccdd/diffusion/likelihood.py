@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ccdd.diffusion.denoiser import Denoiser
+from ccdd.diffusion.denoiser import Denoiser, Head
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Clean, Process
 
@@ -37,12 +37,10 @@ def token_nats(
         t = torch.maximum(schedule.time_at(m), floor)
         latents = None if p_r is None else process.noisy_latents(clean, noisy, t, p_r, noise)
         hidden = model(noisy, latents, m, t, clean.attention_mask).hidden[where]
-        columns = (clean.tokens[where], noisy[where], m[:, None].expand_as(where)[where])
-        values = m.new_zeros(len(hidden))
-        for rows, logits in model.head.logits(hidden):
-            values[rows] = criterion(logits, *(column[rows] for column in columns)).double()
-        return m.new_zeros(where.shape).masked_scatter(where, values).sum(1)
+        return _total(model.head, hidden, where, criterion, clean.tokens, noisy, m[:, None].expand_as(where))
 
+    if process.decoding != "diffusion":
+        return _total(model.head, process.predict_directly(model, clean), clean.scored, _cross_entropy, clean.tokens)
     if noising.masks_only:
         # Give each token a uniform reveal time. The k-th smallest is the clock at which k are masked, and for k
         # uniform on 1..n, n times their mean cross-entropy has the expectation of the m′/m-weighted integral.
@@ -67,6 +65,14 @@ def token_nats(
         last = noise.fork("decode")
         total += score(process.noisy_tokens(clean, m_min, last), m_min, clean.scored, noising.reconstruction, last)
     return total
+
+
+def _total(head: Head, hidden: Tensor, where: Tensor, criterion: Callable[..., Tensor], *columns: Tensor) -> Tensor:
+    """[B]: criterion(logits, *columns), summed over `where`. `hidden` holds those positions; the rest are [B, L]."""
+    chosen, values = [column[where] for column in columns], hidden.new_zeros(len(hidden), dtype=torch.float64)
+    for rows, logits in head.logits(hidden):
+        values[rows] = criterion(logits, *(column[rows] for column in chosen)).double()
+    return values.new_zeros(where.shape).masked_scatter(where, values).sum(1)
 
 
 def _cross_entropy(logits: Tensor, tokens: Tensor, *_: Tensor) -> Tensor:

@@ -48,6 +48,11 @@ class Objective:
 
     def __call__(self, model: Denoiser, process: Process, clean: Clean, noise: Noise, batch_size: int) -> Losses:
         """`noise.index` holds each row's slot among the step's `batch_size`, over which times are stratified."""
+        if process.decoding != "diffusion":
+            targets = clean.tokens[clean.scored]
+            weights = targets.new_ones(len(targets)).float()
+            loss = model.head.cross_entropy(process.predict_directly(model, clean), targets, weights)
+            return Losses(loss, *loss.new_zeros(3), len(targets), None)
         t = TIME_MARGIN + (1 - 2 * TIME_MARGIN) * noise.lattice("time", 1 / batch_size)
         m = process.schedule.token_clock(t)
         if not process.tokens.masks_only:

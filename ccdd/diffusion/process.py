@@ -6,12 +6,15 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from ccdd.diffusion.denoiser import Denoiser
 from ccdd.diffusion.latents import add_noise
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.schedule import Schedule
 from ccdd.diffusion.tokens import TokenProcess
 
 LatentMasking = Literal["zero", "reencode"]
+# A baseline predicts its tokens from the left, or all at once after some loops, with no noise in between.
+Decoding = Literal["diffusion", "causal", "looped"]
 
 
 class Clean(NamedTuple):
@@ -32,6 +35,14 @@ class Clean(NamedTuple):
 class Process:
     tokens: TokenProcess
     schedule: Schedule
+    decoding: Decoding = "diffusion"
+
+    def predict_directly(self, model: Denoiser, clean: Clean) -> Tensor:
+        """A baseline's head input [N, D] at the scored positions. Their cross-entropy is its exact likelihood."""
+        tokens, clock = clean.tokens, clean.tokens.new_ones(len(clean.tokens)).float()
+        if self.decoding == "looped":
+            tokens = tokens.masked_fill(clean.scored, self.tokens.mask_id)
+        return model(tokens, None, clock, clock, clean.attention_mask).hidden[clean.scored]
 
     def target(self, clean: Clean) -> Tensor:
         """z_0 [B, L, d]."""

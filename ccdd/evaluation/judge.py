@@ -6,35 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from ccdd.errors import UserError, first_line, require
+from ccdd.errors import require
+from ccdd.evaluation.outside import load_causal
 
 PASS_TOKENS = 1024  # the judge builds its own logits, so a pass holds no more positions than this
 
 
 class Judge:
     def __init__(self, name: str, device: torch.device) -> None:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-
         fix = "Set task.judge to a causal language model's hub id or folder, or to null to go without gen_ppl."
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model, report = AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
-        except Exception as error:  # the hub client, safetensors and transformers each raise their own kinds
-            raise UserError(f"The judge {name!r} could not be loaded: {first_line(error)}\n{fix}") from error
-        require(not report["missing_keys"], f"The judge {name!r} lacks weights that a language model needs. {fix}")
-        self.model, self.device = model.to(device).eval().requires_grad_(False), device
+        self.tokenizer, self.model = load_causal(name, device, torch.float32, fix)
+        self.device = device
         self.start = next(
             (i for i in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if i is not None), None
         )
-        require(self.start is not None and self._is_causal(), f"The judge {name!r} is not a causal model. {fix}")
-        self.window = min(getattr(model.config, "max_position_embeddings", PASS_TOKENS), PASS_TOKENS)
-
-    def _is_causal(self) -> bool:
-        """transformers will load BERT or RoBERTa under this class, and they would see the token being scored."""
-        first, second = self.model(torch.tensor([[1, 2], [1, 3]], device=self.device)).logits[:, 0]
-        return torch.allclose(first, second, atol=1e-5, rtol=1e-5)
+        require(self.start is not None, f"The judge {name!r} has no token to start a text with. {fix}")
+        self.window = min(getattr(self.model.config, "max_position_embeddings", PASS_TOKENS), PASS_TOKENS)
 
     def score(self, texts: Sequence[str], prompts: Sequence[str]) -> list[tuple[float, int]]:
         """Each text's nats and its number of the judge's tokens, without those of the prompt that it begins with.

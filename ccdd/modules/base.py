@@ -17,6 +17,7 @@ from ccdd.checkpoint import FORMAT
 from ccdd.data.batch import Batch
 from ccdd.diffusion.noise import Noise, derive_seed
 from ccdd.diffusion.objective import Losses
+from ccdd.diffusion.process import Decoding
 from ccdd.encoders.base import Encoder
 from ccdd.metrics.likelihood import Likelihoods, LikelihoodSettings, clean_batch
 from ccdd.modules.optimizer import OptimizerSettings
@@ -46,6 +47,7 @@ class DiffusionModule(LightningModule):
     backbone: ClassVar[BackboneKind] = "dit"
     has_latents: ClassVar[bool] = False
     latents_only: ClassVar[bool] = False
+    decoding: ClassVar[Decoding] = "diffusion"
 
     def __init__(self, spec: ModelSpec, encoder: Encoder | None, recipe: Recipe, run: dict[str, Any]) -> None:
         """`run` holds plain values that the checkpoint keeps beside the model, such as the config."""

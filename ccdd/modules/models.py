@@ -15,6 +15,20 @@ class GIDD(DiffusionModule):
     """Tokens alone, under a mixture of mask and uniform noise."""
 
 
+class AR(DiffusionModule):
+    """The autoregressive baseline."""
+
+    backbone = "ar"
+    decoding = "causal"
+
+
+class Looped(DiffusionModule):
+    """The looped transformer, which writes a whole answer at once."""
+
+    backbone = "looped"
+    decoding = "looped"
+
+
 class JointModule(DiffusionModule):
     has_latents = True
 
@@ -52,5 +66,5 @@ class Continuous(JointModule):
 
 
 MODULES: dict[str, type[DiffusionModule]] = {
-    module.__name__.lower(): module for module in (MDLM, GIDD, MDiT, MMDiT, MoEDiT, Continuous)
+    module.__name__.lower(): module for module in (MDLM, GIDD, MDiT, MMDiT, MoEDiT, Continuous, AR, Looped)
 }

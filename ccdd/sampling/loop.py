@@ -1,12 +1,13 @@
 """The denoising loop. Progress bars, the trajectory page and the evaluation tasks all consume its steps."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ccdd.diffusion.denoiser import Denoiser
+from ccdd.diffusion.denoiser import Cache, Denoiser
 from ccdd.diffusion.latents import add_noise, ddim_step, ddpm_step
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Process
@@ -56,12 +57,24 @@ def _predict(
     return hidden, latents.estimate.index_put((guided,), output.latents[:count]), passes
 
 
+def _continue(model: Denoiser, move: Move, causal: bool, where: Tensor, cache: Cache) -> tuple[Tensor, None, Tensor]:
+    """`_predict` for a baseline, whose cache holds the whole batch: the next position, or the next loop."""
+    working, clock = (where if causal else move.masked).any(1), move.m_t.new_ones(len(where))
+    if not working.any():
+        return clock.new_zeros(0, 0), None, working.long()
+    hidden = model(move.tokens[:, : move.index + 1] if causal else move.tokens, None, clock, clock, cache=cache).hidden
+    return hidden[working, -1] if causal else hidden[where], None, working.long()
+
+
 @torch.no_grad()
 def denoise(
-    model: Denoiser, process: Process, template: Tensor, sampler: Sampler, noise: Noise, eos_id: int | None = None
+    model: Denoiser, process: Process, template: Tensor, sampler: Sampler, noise: Noise, eos_id: int | None = None, stop_at_eos: bool = False
 ) -> Iterator[Step]:
     """Fill the masks of `template` [B, L], yielding after every step. Its other tokens never change."""
-    schedule, rule = process.schedule, make_rule(sampler, process)
+    schedule, rule = process.schedule, make_rule(sampler, process, eos_id if stop_at_eos else None)
+    causal, cache = process.decoding == "causal", Cache()
+    if causal:
+        sampler = replace(sampler, steps=template.shape[1])
     times = sampler.times(schedule).to(template.device)
     scheduled = schedule.token_clock(times)
     scheduled[0] = 1  # whatever the start time, no token is known yet
@@ -85,11 +98,14 @@ def denoise(
                 latents = latents._replace(noisy=add_noise(schedule, latents.estimate, t, step_noise))
         else:
             (t, s), (m_t, m_s) = times[index : index + 2], clocks[index : index + 2]
-        move = Move(tokens, free, process.tokens, m_t, m_s, step_noise)
+        move = Move(tokens, free, process.tokens, m_t, m_s, step_noise, index)
         if rule.final:
             active = move.masked.any(1)
         where = rule.candidates(move) & active[:, None]
-        hidden, estimate, passes = _predict(model, move, t, latents, sampler.guidance, where, active)
+        if process.decoding == "diffusion":
+            hidden, estimate, passes = _predict(model, move, t, latents, sampler.guidance, where, active)
+        else:
+            hidden, estimate, passes = _continue(model, move, causal, where, cache)
         draws = draw(model.head, hidden, where, tokens, move.uniform("draw"), sampler, eos_id, rule.score)
         updated = rule.update(move, where, draws)
 

@@ -24,6 +24,7 @@ class Move:
     m_t: Tensor
     m_s: Tensor
     noise: Noise
+    index: int
 
     @property
     def masked(self) -> Tensor:
@@ -127,6 +128,28 @@ class Correction(Posterior):
         return draws.tokens.where(torch.zeros_like(wrong).scatter_(1, position, odds < self.ODDS), move.tokens)
 
 
+class LeftToRight(Rule):
+    """Step i writes position i. After a `stop` token the rest is filled with it, at no cost."""
+
+    def __init__(self, stop: int | None) -> None:
+        self.stop = stop
+
+    def candidates(self, move: Move) -> Tensor:
+        return move.masked & (torch.arange(move.tokens.shape[1], device=move.tokens.device) == move.index)
+
+    def update(self, move: Move, candidates: Tensor, draws: Draws) -> Tensor:
+        if self.stop is None:
+            return draws.tokens
+        return draws.tokens.masked_fill(move.masked & (candidates & (draws.tokens == self.stop)).any(1, True), self.stop)
+
+
+class AtTheEnd(Rule):
+    """Each step is a loop of the network, and the last writes every token."""
+
+    def candidates(self, move: Move) -> Tensor:
+        return move.masked & (move.m_s == 0)
+
+
 def _confidence(probabilities: Tensor, drawn: Tensor) -> Tensor:
     return drawn
 
@@ -140,13 +163,15 @@ def _certainty(probabilities: Tensor, drawn: Tensor) -> Tensor:
     return torch.special.xlogy(probabilities, probabilities).sum(1)
 
 
-def make_rule(sampler: Sampler, process: Process) -> Rule:
-    """The rule that `sampler.reveal` names, or an error if the process cannot follow it."""
+def make_rule(sampler: Sampler, process: Process, stop: int | None = None) -> Rule:
+    """The rule that `sampler.reveal` names, or an error if the process cannot follow it. A baseline has its own."""
     masks_only = process.tokens.masks_only
     require(
         not (masks_only and sampler.corrections),
         "corrections needs a model that has seen wrong tokens. Train with noise=gidd or noise=uniform.",
     )
+    if process.decoding != "diffusion":
+        return LeftToRight(stop) if process.decoding == "causal" else AtTheEnd()
     require(
         sampler.reveal == "ancestral" or (masks_only and not process.schedule.latents_only),
         f"reveal={sampler.reveal} orders the removal of masks, which is not how this model denoises. "

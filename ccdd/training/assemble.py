@@ -83,6 +83,7 @@ def _architecture(settings: TrainSettings, tokenizer: Tokenizer, encoder: Encode
         cross_rotary=model.cross_rotary,
         experts=model.experts,
         active_experts=model.active_experts,
+        loops=model.loops if kind == "looped" else 1,
     )
 
 
@@ -98,12 +99,16 @@ def make_spec(
             f"seq_len is {settings.seq_len}, but the checkpoint has learned only {positions} positions. Lower it.",
         )
         architecture = replace(architecture, learned_positions=positions)
-    require(not latents_only or settings.noise == "mask", "model=continuous has no token noise. Leave out `noise`.")
+    decoding = MODULES[settings.model.name].decoding
+    require(
+        settings.noise == "mask" or (decoding == "diffusion" and not latents_only),
+        f"model={settings.model.name} has no token noise. Leave out `noise`.",
+    )
     # Without a latent there is nothing to lag behind, so the tokens keep the one clock.
     lag, scale = settings.schedule.lag, settings.schedule.latent_scale
     schedule = Schedule() if encoder is None else Schedule(settings.latent_path, lag, scale, latents_only)
     p_uniform = settings.p_uniform if settings.noise == "gidd" else 0.0
-    process = Process(TokenProcess(tokenizer.vocab_size, tokenizer.mask_id, settings.noise, p_uniform), schedule)
+    process = Process(TokenProcess(tokenizer.vocab_size, tokenizer.mask_id, settings.noise, p_uniform), schedule, decoding)
     require(
         not latents_only or settings.loss.token_weight != "bound",
         "Under model=continuous the bound gives the tokens no weight. Use loss.token_weight=linear or constant.",

@@ -26,6 +26,7 @@ class ModelSettings:
     cross_rotary: bool
     experts: PositiveInt
     active_experts: PositiveInt
+    loops: PositiveInt
 
     def __post_init__(self) -> None:
         require(self.name in MODULES, f"model.name is {self.name!r}. Choose from {', '.join(MODULES)}.")

@@ -1,0 +1,7 @@
+# @package _global_
+# The autoregressive baseline. Its ppl_bound is its exact perplexity.
+model:
+  name: ar
+  dropout: 0.0
+optimizer:
+  decay: cosine
