@@ -1,0 +1,16 @@
+# @package _global_
+task:
+  name: puzzles
+  split: test  # or valid, for tuning
+  limit: null  # problems; null is all
+  outside: null  # also prompt this causal model, a hub id or folder
+  shots: 3  # the examples that it is shown
+steps: [1, 2, 3, 8, 20]  # for model=looped, loops
+
+# null is the checkpoint's own setting.
+guidance: null
+solver: null
+reveal: null
+time_grid: null
+start_time: null
+temperature: null
