@@ -89,7 +89,7 @@ class Checkpoints(Callback):
             self._finish_step(trainer, [])
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        score = pl_module.latest[f"val/{self.monitor}"]
+        score = pl_module.latest[f"val/{self.monitor}"] * (-1 if self.monitor == "accuracy" else 1)
         improved = score < self.best
         self.best = score if improved else self.best
         self._finish_step(trainer, [self.folder / BEST] if improved else [])

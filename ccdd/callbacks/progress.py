@@ -48,6 +48,8 @@ class Progress(Callback):
             for name, label in LIKELIHOODS.items()
             if f"val/{name}" in latest
         ]
+        if "val/accuracy" in latest:
+            figures.insert(0, f"accuracy {latest['val/accuracy']:.1%}")
         log.info(f"Step {trainer.global_step}: {', '.join(figures)}")
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:

@@ -28,7 +28,7 @@ class EncoderLocation:
 
 @dataclass(frozen=True)
 class Settings:
-    checkpoint: str | list[str]
+    checkpoint: str | list[str] | None
     weights: Weights
     encoder: EncoderLocation
     seed: int
@@ -41,7 +41,10 @@ class Settings:
 
 def run(config: dict[str, Any], chosen: list[str]) -> None:
     """A task is a module of `ccdd.evaluation` with a `Settings` dataclass and an `evaluate` function."""
-    require(config["checkpoint"], "Say what to evaluate: checkpoint=<run folder or .ckpt file>, or a list of them.")
+    require(
+        config["checkpoint"] or config["task"].get("outside"),
+        "Say what to evaluate: checkpoint=<run folder or .ckpt file>, or a list of them.",
+    )
     sampler, others = split_sampler(config)
     options = dict(others.pop("task"))
     name = options.pop("name")
@@ -49,10 +52,10 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         name in group_options("task"), f"There is no task {name!r}. Choose from {', '.join(group_options('task'))}."
     )
     if sampler:  # a task that samples has these options at the top level, as `ccdd sample` does
-        options |= {"sampler": sampler, "seeds": others.pop("seeds"), "num_samples": others.pop("num_samples")}
+        options |= {"sampler": sampler} | {key: others.pop(key) for key in ("seeds", "num_samples") if key in others}
     task, settings = importlib.import_module(f"ccdd.evaluation.{name}"), validated(Settings, others)
     task_settings = validated(task.Settings, options)
-    names = settings.checkpoint if isinstance(settings.checkpoint, list) else [settings.checkpoint]
+    names = [settings.checkpoint] if isinstance(settings.checkpoint, str) else settings.checkpoint or []
     job = Job(
         checkpoints={name: find_checkpoint(name) for name in names},
         weights=settings.weights,

@@ -39,13 +39,23 @@ def log_y(panel: Any) -> None:
     panel.yaxis.set_minor_formatter(NullFormatter())
 
 
+def error_bars(values: list[float], intervals: list[Any]) -> list[list[float]]:
+    """The distances below and above each value. An interval may be None."""
+    ends = [(value, *(interval or (value, value))) for value, interval in zip(values, intervals, strict=True)]
+    return [[max(value - low, 0) for value, low, _ in ends], [max(high - value, 0) for value, _, high in ends]]
+
+
 def save(figure: Figure, path: Path) -> None:
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=120)
 
 
 def plot_losses(history: History, path: Path) -> None:
-    figure, (training, validation) = panels(2)
+    accuracy = series(history, "val/accuracy")
+    figure, (training, validation, *puzzles) = panels(3 if accuracy[0] else 2)
+    for panel in puzzles:
+        panel.plot(*accuracy, marker="o")
+        panel.set(title="Validation", xlabel="optimizer step", ylabel="accuracy", xlim=(0, None), ylim=(-0.02, 1.02))
     for name in ("loss", "token_loss", "latent_loss"):
         steps, values = series(history, f"train/{name}")
         if steps and (name == "loss" or series(history, "train/latent_loss")[0]):

@@ -14,10 +14,9 @@ from pydantic import PositiveInt
 from tqdm.auto import tqdm
 
 from ccdd import __version__
-from ccdd.errors import require
 from ccdd.evaluation.judge import Judge
 from ccdd.evaluation.sweep_report import plot_sweep, print_sweep
-from ccdd.evaluation.task import Job, Run
+from ccdd.evaluation.task import Job, Run, axis
 from ccdd.metrics.quality import Estimate, Scored, collapse_signs, ratio, summarise
 from ccdd.pretrained import LanguageModel
 from ccdd.sampling.generate import Sample
@@ -37,13 +36,8 @@ class Settings:
     sampler: dict[str, Any] = field(default_factory=dict)  # a list is an axis; None is the checkpoint's own
 
 
-def _axis(value: Any, name: str) -> list[Any]:
-    require(value != [], f"{name} is an empty list. Give it at least one value.")
-    return list(dict.fromkeys(value)) if isinstance(value, list) else [value]
-
-
 def _samplers(model: LanguageModel, options: dict[str, Any]) -> list[Sampler]:
-    axes = {name: _axis(value, name) for name, value in options.items()}
+    axes = {name: axis(value, name) for name, value in options.items()}
     if not model.spec.is_joint:  # these act on the latent, so they would only repeat cells
         axes |= {"guidance": [1.0], "solver": [None]}
     return list(
@@ -56,7 +50,7 @@ class _Sweep:
 
     def __init__(self, job: Job, settings: Settings) -> None:
         self.job, self.settings = job, settings
-        self.seeds = _axis(job.seed if settings.seeds is None else settings.seeds, "seeds")
+        self.seeds = axis(job.seed if settings.seeds is None else settings.seeds, "seeds")
         self.judge: Judge | None = None
 
     def _score(self, samples: list[Sample], judged: bool) -> list[Scored]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.ticker import ScalarFormatter
 
-from ccdd.evaluation.plots import log_y, panels, plain, save
+from ccdd.evaluation.plots import error_bars, log_y, panels, plain, save
 from ccdd.evaluation.tables import print_table, with_error
 from ccdd.evaluation.task import Run
 from ccdd.sampling.settings import Sampler
@@ -58,14 +58,6 @@ def _lines(run: Run) -> dict[str, list[Cell]]:
     return lines
 
 
-def _errors(cells: list[Cell], name: str) -> list[list[float]]:
-    intervals = [(cell[name], *(cell[f"{name}_ci"] or [cell[name]] * 2)) for cell in cells]
-    return [
-        [max(value - low, 0) for value, low, _ in intervals],
-        [max(high - value, 0) for value, _, high in intervals],
-    ]
-
-
 def plot_sweep(runs: list[Run], path: Path) -> None:
     """Quality against passes, and against entropy. Quality is validity where it is known, else gen_ppl."""
     quality = next((name for name in QUALITIES if all(name in run["real"] for run in runs)), "repetition")
@@ -75,7 +67,8 @@ def plot_sweep(runs: list[Run], path: Path) -> None:
             for label, cells in _lines(run).items():
                 points = [[cell[name] for cell in cells] for name in (across, quality)]
                 style = {"marker": "osD^v"[number % 5], "linestyle": ["-", "--", "-.", ":"][number % 4]}
-                panel.errorbar(*points, _errors(cells, quality), label=label, capsize=2, markersize=4, **style)
+                errors = error_bars(points[1], [cell[f"{quality}_ci"] for cell in cells])
+                panel.errorbar(*points, errors, label=label, capsize=2, markersize=4, **style)
         if flagged := [cell for run in runs for cell in run["cells"] if cell["collapsed"]]:
             points = [[cell[name] for cell in flagged] for name in (across, quality)]
             panel.scatter(*points, marker="x", s=90, color="red", zorder=5, label="collapsed")

@@ -16,7 +16,7 @@ from ccdd import __version__
 from ccdd.data.prepare import prepare
 from ccdd.data.sources import Source, make_source
 from ccdd.data.store import Split
-from ccdd.errors import UserError
+from ccdd.errors import UserError, require
 from ccdd.pretrained import LanguageModel, Weights
 from ccdd.storage import set_aside, write_text
 
@@ -56,6 +56,12 @@ class Job:
 
     def new_file(self, name: str) -> Path:
         return fresh_path(self.folder / name)
+
+
+def axis(value: Any, name: str) -> list[Any]:
+    """An option that is one value or a list, as a list without repeats."""
+    require(value != [], f"{name} is an empty list. Give it at least one value.")
+    return list(dict.fromkeys(value)) if isinstance(value, list) else [value]
 
 
 def fresh_path(path: Path) -> Path:

@@ -23,6 +23,7 @@ from ccdd.errors import require
 from ccdd.metrics.likelihood import measures
 from ccdd.modules.base import DiffusionModule, Recipe
 from ccdd.modules.models import MODULES
+from ccdd.puzzles.source import PuzzleSource
 from ccdd.sampling.rules import make_rule
 from ccdd.spec import ModelSpec
 from ccdd.storage import cache_root, human_bytes
@@ -127,14 +128,18 @@ def make_spec(
         layout=data.source.layout,
         encoder=None if encoder is None else encoder.state(),
     )
-    monitor = settings.validation.monitor
-    require(
-        monitor is None or monitor in measures(spec),
-        f"validation.monitor is {monitor!r}. For this model, choose from {', '.join(measures(spec))}.",
-    )
+    choose_monitor(settings, spec, data.source)
     if spec.never_dropped_latent and not latents_only:
         log.warning("With p_drop=0 the model never trains without its latent, so ppl_bound and guidance will be poor.")
     return spec
+
+
+def choose_monitor(settings: TrainSettings, spec: ModelSpec, source: Source) -> str:
+    """The validation figure that picks the best checkpoint."""
+    figures = ["accuracy"] * isinstance(source, PuzzleSource) + measures(spec)
+    monitor = settings.validation.monitor or figures[0]
+    require(monitor in figures, f"validation.monitor is {monitor!r}. For this run, choose from {', '.join(figures)}.")
+    return monitor
 
 
 def make_module(

@@ -1,5 +1,6 @@
 """The Lightning Trainer, with its strategy, loggers and callbacks."""
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -20,10 +21,12 @@ from ccdd.data.module import TextDataModule
 from ccdd.devices import has_bf16, matmul_rate
 from ccdd.encoders.cache import LatentCache
 from ccdd.errors import require
-from ccdd.metrics.likelihood import measures
 from ccdd.modules.base import DiffusionModule
 from ccdd.sampling.held_out import canvases_like, held_out_samples
 from ccdd.storage import fingerprint
+from ccdd.puzzles.source import PuzzleSource
+from ccdd.callbacks.puzzles import PuzzleAccuracy
+from ccdd.training.assemble import choose_monitor
 from ccdd.training.folder import RunFolder
 from ccdd.training.settings import TrainerSettings, TrainSettings
 
@@ -87,8 +90,8 @@ def make_trainer(
     cache: LatentCache | None,
 ) -> Trainer:
     chosen, validation, io = settings.trainer, settings.validation, AtomicIO(rotate=folder.last_is_intact)
-    monitor = validation.monitor or measures(module.spec)[0]
-    yardstick = fingerprint(data.valid.key, validation.limit, validation.draws, validation.p_r, validation.t_min)
+    monitor = choose_monitor(settings, module.spec, data.source)
+    yardstick = fingerprint(data.valid.key, validation.limit, validation.draws, validation.p_r, validation.t_min, asdict(settings.sampler) if monitor == "accuracy" else None)
     callbacks: list[Callback] = [
         Statistics(settings.log_every, settings.optimizer.max_skips, _peak_flops(chosen, device)),
         Progress(folder.path),
@@ -97,6 +100,9 @@ def make_trainer(
         callbacks.append(CachedLatents(cache, data))
     if settings.ema:
         callbacks.append(EMA(settings.ema))
+    if isinstance(data.source, PuzzleSource):
+        prompts = [problem.prompt for problem in data.source.problems("valid")[: validation.limit]]
+        callbacks.append(PuzzleAccuracy(data.source.rules, prompts, data.eval_batch_size))
     if validation.samples:
         examples = held_out_samples(data.valid, data.tokenizer, validation.samples)
         callbacks.append(Samples(folder.path, canvases_like(examples, validation.samples)))
