@@ -1,4 +1,4 @@
-"""The baselines that are not diffusion models, on the DiT's blocks. Their clocks stand still, so adaLN is a plain gain."""
+"""The baselines that do not diffuse, on the DiT's blocks. Their clocks stand still, so adaLN is a plain gain."""
 
 from collections.abc import Iterator
 

@@ -7,7 +7,13 @@ from ccdd.backbones.dit import DiT
 from ccdd.backbones.mmdit import MMDiT
 from ccdd.backbones.moedit import MoEDiT
 
-BACKBONES: dict[str, type[Backbone]] = {"dit": DiT, "mmdit": MMDiT, "moedit": MoEDiT, "ar": Autoregressive, "looped": Looped}
+BACKBONES: dict[str, type[Backbone]] = {
+    "dit": DiT,
+    "mmdit": MMDiT,
+    "moedit": MoEDiT,
+    "ar": Autoregressive,
+    "looped": Looped,
+}
 
 
 def build_backbone(architecture: Architecture) -> Backbone:

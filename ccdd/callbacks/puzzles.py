@@ -18,5 +18,7 @@ class PuzzleAccuracy(Callback):
         spec, seed, device = pl_module.spec, pl_module.recipe.seed, pl_module.device
         with pl_module.uncompiled(), trainer.precision_plugin.forward_context():
             answers = solve(pl_module.denoiser, spec, self.prompts, spec.sampler, seed, self.batch_size, device)
-        correct = sum(self.rules.grade(prompt, answer.text) for prompt, answer in zip(self.prompts, answers, strict=True))
+        correct = sum(
+            self.rules.grade(prompt, answer.text) for prompt, answer in zip(self.prompts, answers, strict=True)
+        )
         pl_module.record({"val/accuracy": correct / len(answers)})

@@ -22,8 +22,25 @@ CONFIGS = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[1] / "configs"
 TEXT = ("prompt", "template")
 # Likewise, unless the value is null or a list, or comes in Hydra's quotes.
 NAMES = (
-    *("checkpoint", "output_dir", "cache_dir", "prompt_file", "encoder.name", "tokenizer.name", "task.judge", "task.outside"),
-    *("data.train", "data.valid", "data.test", "data.name", "data.column", "data.prompt_column", "data.response_column"),
+    *(
+        "checkpoint",
+        "output_dir",
+        "cache_dir",
+        "prompt_file",
+        "encoder.name",
+        "tokenizer.name",
+        "task.judge",
+        "task.outside",
+    ),
+    *(
+        "data.train",
+        "data.valid",
+        "data.test",
+        "data.name",
+        "data.column",
+        "data.prompt_column",
+        "data.response_column",
+    ),
 )
 
 

@@ -40,7 +40,9 @@ class Settings:
 def _puzzle_source(settings: dict[str, Any] | None) -> PuzzleSource:
     source = None if settings is None else make_source(settings)
     if not isinstance(source, PuzzleSource):
-        raise UserError("task=puzzles needs puzzles: a checkpoint that was trained on some, or a choice such as data=sat5.")
+        raise UserError(
+            "task=puzzles needs puzzles: a checkpoint that was trained on some, or a choice such as data=sat5."
+        )
     return source
 
 
@@ -100,9 +102,13 @@ class _Grader:
 
     def outside(self, name: str, data: dict[str, Any] | None) -> Run:
         job, settings, source = self.job, self.settings, _puzzle_source(data)
-        require(settings.split == "test", "An outside model's examples are the validation problems. Use task.split=test.")
+        require(
+            settings.split == "test", "An outside model's examples are the validation problems. Use task.split=test."
+        )
         dtype = torch.bfloat16 if has_bf16(job.device) else torch.float32
-        tokenizer, model = load_causal(name, job.device, dtype, "Set task.outside to a causal model's hub id or folder.")
+        tokenizer, model = load_causal(
+            name, job.device, dtype, "Set task.outside to a causal model's hub id or folder."
+        )
         examples, problems = source.problems("valid"), source.problems("test")[: settings.limit]
         require(settings.shots <= len(examples), f"task.shots={settings.shots} needs a larger data.valid_size.")
         room = 8 + max(len(example.answer) for example in examples)  # at worst a token for each character

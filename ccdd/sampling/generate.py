@@ -69,7 +69,9 @@ def generate(
             part = slice(start, start + window)
             template, spent = tokens[:, part].clone(), nfe
             noise = Noise(index, ("sample", seed, start))
-            for step in denoise(model, spec.process, template, sampler, noise, tokenizer.eos_id, spec.layout != "packed"):
+            for step in denoise(
+                model, spec.process, template, sampler, noise, tokenizer.eos_id, spec.layout != "packed"
+            ):
                 tokens[:, part], nfe = step.tokens, spent + step.nfe
                 confidence[:, part] = step.confidence.where(template == tokenizer.mask_id, confidence[:, part])
                 for row in range(min(len(batch), recorded - first)):

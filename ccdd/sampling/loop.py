@@ -68,7 +68,13 @@ def _continue(model: Denoiser, move: Move, causal: bool, where: Tensor, cache: C
 
 @torch.no_grad()
 def denoise(
-    model: Denoiser, process: Process, template: Tensor, sampler: Sampler, noise: Noise, eos_id: int | None = None, stop_at_eos: bool = False
+    model: Denoiser,
+    process: Process,
+    template: Tensor,
+    sampler: Sampler,
+    noise: Noise,
+    eos_id: int | None = None,
+    stop_at_eos: bool = False,
 ) -> Iterator[Step]:
     """Fill the masks of `template` [B, L], yielding after every step. Its other tokens never change."""
     schedule, rule = process.schedule, make_rule(sampler, process, eos_id if stop_at_eos else None)

@@ -140,7 +140,9 @@ class LeftToRight(Rule):
     def update(self, move: Move, candidates: Tensor, draws: Draws) -> Tensor:
         if self.stop is None:
             return draws.tokens
-        return draws.tokens.masked_fill(move.masked & (candidates & (draws.tokens == self.stop)).any(1, True), self.stop)
+        return draws.tokens.masked_fill(
+            move.masked & (candidates & (draws.tokens == self.stop)).any(1, True), self.stop
+        )
 
 
 class AtTheEnd(Rule):

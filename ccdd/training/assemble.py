@@ -109,7 +109,9 @@ def make_spec(
     lag, scale = settings.schedule.lag, settings.schedule.latent_scale
     schedule = Schedule() if encoder is None else Schedule(settings.latent_path, lag, scale, latents_only)
     p_uniform = settings.p_uniform if settings.noise == "gidd" else 0.0
-    process = Process(TokenProcess(tokenizer.vocab_size, tokenizer.mask_id, settings.noise, p_uniform), schedule, decoding)
+    process = Process(
+        TokenProcess(tokenizer.vocab_size, tokenizer.mask_id, settings.noise, p_uniform), schedule, decoding
+    )
     require(
         not latents_only or settings.loss.token_weight != "bound",
         "Under model=continuous the bound gives the tokens no weight. Use loss.token_weight=linear or constant.",

@@ -15,6 +15,7 @@ from ccdd.callbacks.csv_logger import HistoryLogger
 from ccdd.callbacks.ema import EMA
 from ccdd.callbacks.latents import CachedLatents
 from ccdd.callbacks.progress import Progress
+from ccdd.callbacks.puzzles import PuzzleAccuracy
 from ccdd.callbacks.samples import Samples
 from ccdd.callbacks.statistics import Statistics
 from ccdd.data.module import TextDataModule
@@ -22,10 +23,9 @@ from ccdd.devices import has_bf16, matmul_rate
 from ccdd.encoders.cache import LatentCache
 from ccdd.errors import require
 from ccdd.modules.base import DiffusionModule
+from ccdd.puzzles.source import PuzzleSource
 from ccdd.sampling.held_out import canvases_like, held_out_samples
 from ccdd.storage import fingerprint
-from ccdd.puzzles.source import PuzzleSource
-from ccdd.callbacks.puzzles import PuzzleAccuracy
 from ccdd.training.assemble import choose_monitor
 from ccdd.training.folder import RunFolder
 from ccdd.training.settings import TrainerSettings, TrainSettings
@@ -91,7 +91,14 @@ def make_trainer(
 ) -> Trainer:
     chosen, validation, io = settings.trainer, settings.validation, AtomicIO(rotate=folder.last_is_intact)
     monitor = choose_monitor(settings, module.spec, data.source)
-    yardstick = fingerprint(data.valid.key, validation.limit, validation.draws, validation.p_r, validation.t_min, asdict(settings.sampler) if monitor == "accuracy" else None)
+    yardstick = fingerprint(
+        data.valid.key,
+        validation.limit,
+        validation.draws,
+        validation.p_r,
+        validation.t_min,
+        asdict(settings.sampler) if monitor == "accuracy" else None,
+    )
     callbacks: list[Callback] = [
         Statistics(settings.log_every, settings.optimizer.max_skips, _peak_flops(chosen, device)),
         Progress(folder.path),

@@ -23,8 +23,8 @@ TABLE = torch.tensor([[1.0, 1.0], [1.0, -1.0], [0.0, 0.0], [-1.0, 1.0], [-1.0, -
 SHAPES = {"mdlm": ("dit", 0), "mdit": ("dit", 2), "mmdit": ("mmdit", 2), "moedit": ("moedit", 2)}
 
 
-def make_process(noise="mask", **schedule):
-    return Process(TokenProcess(VOCAB, MASK, noise, 0.2 if noise == "gidd" else 0.0), Schedule(**schedule))
+def make_process(noise="mask", decoding="diffusion", **schedule):
+    return Process(TokenProcess(VOCAB, MASK, noise, 0.2 if noise == "gidd" else 0.0), Schedule(**schedule), decoding)
 
 
 def source_batch(rows):
@@ -66,7 +66,7 @@ def random_backbone(name, randomise=True, **changes):
     kind, latent_dim = SHAPES[name]
     torch.manual_seed(0)
     fields = {"vocab_size": VOCAB, "mask_id": MASK, "width": 16, "depth": 2, "heads": 2, "cond_dim": 8}
-    model = build_backbone(Architecture(kind, **{**fields, "latent_dim": latent_dim, **changes}))
+    model = build_backbone(Architecture(**{**fields, "kind": kind, "latent_dim": latent_dim, **changes}))
     if randomise:
         with torch.no_grad():
             for weight in model.parameters():

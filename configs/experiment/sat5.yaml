@@ -1,0 +1,15 @@
+# @package _global_
+# 3-SAT with 5 variables, for a CPU. Add model=ar, mdlm or looped for a baseline.
+defaults:
+  - /recipe/puzzle
+  - override /few_step: ${model}
+  - override /size: pico
+  - override /schedule: latent_first
+  - override /data: sat5
+  - _self_
+
+seq_len: 256
+batch_size: 4
+max_steps: 1000
+model:
+  loops: 2

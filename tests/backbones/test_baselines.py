@@ -1,0 +1,74 @@
+import itertools
+
+import pytest
+import torch
+
+from ccdd.diffusion.denoiser import Cache
+from ccdd.diffusion.likelihood import token_nats
+from ccdd.diffusion.noise import Noise
+from ccdd.diffusion.objective import Objective
+from ccdd.diffusion.process import Clean
+from ccdd.sampling.loop import denoise
+from ccdd.sampling.settings import Sampler
+from tests.support.models import MASK, blank, last_step, make_process, random_backbone
+
+ONE = torch.ones(2)
+TOKENS = torch.tensor([[0, 1, 3, 4, 1, 0, 3], [4, 4, 0, 1, 3, 3, 1]])
+
+
+def baseline(kind, **changes):
+    model = random_backbone("mdlm", kind=kind, learned_positions=7, **changes).requires_grad_(False)
+    return model, make_process(decoding="causal" if kind == "ar" else "looped")
+
+
+def test_a_position_sees_only_the_tokens_before_it():
+    model, changed = baseline("ar")[0], TOKENS.index_fill(1, torch.tensor([3]), 0)
+    same = (model(TOKENS, None, ONE, ONE).hidden == model(changed, None, ONE, ONE).hidden).all(-1)
+    assert same.tolist() == [[True] * 4 + [False] * 3] * 2
+
+
+def test_the_key_value_cache_changes_nothing():
+    model, cache = baseline("ar")[0], Cache()
+    parts = [model(TOKENS[:, :end], None, ONE, ONE, cache=cache).hidden for end in (3, 4, 6, 7)]
+    assert [part.shape[1] for part in parts] == [3, 1, 2, 1]
+    torch.testing.assert_close(torch.cat(parts, 1), model(TOKENS, None, ONE, ONE).hidden, atol=1e-4, rtol=1e-4)
+
+
+def test_loops_at_test_equal_loops_in_training():
+    (once, _), (thrice, _), cache = baseline("looped"), baseline("looped", loops=3), Cache()
+    outputs = [once(TOKENS, None, ONE, ONE, cache=cache).hidden for _ in range(3)]
+    torch.testing.assert_close(outputs[-1], thrice(TOKENS, None, ONE, ONE).hidden)
+    assert not torch.allclose(outputs[0], outputs[-1])
+
+
+@pytest.mark.parametrize("kind", ["ar", "looped"])
+def test_the_likelihood_is_exact_and_is_what_the_sampler_draws_and_training_minimises(kind):
+    model, process = baseline(kind, loops=2)
+    texts = torch.tensor([[3, *rest] for rest in itertools.product([0, 1, 3, 4], repeat=2)])
+    clean, noise = Clean(texts, (torch.arange(3) > 0).expand(16, 3)), Noise(torch.arange(16), (0,))
+    nats = token_nats(model, process, clean, noise.lattice("level", 0.1), noise)
+    assert (-nats).exp().sum().item() == pytest.approx(1, abs=1e-5)
+    assert Objective()(model, process, clean, noise, 16).tokens.item() == pytest.approx(nats.sum().item(), rel=1e-5)
+    step = last_step(model, process, torch.tensor([[3, MASK, MASK]]).repeat(6000, 1), steps=2)
+    torch.testing.assert_close(
+        (step.tokens[:, None] == texts).all(-1).double().mean(0), (-nats).exp(), atol=0.02, rtol=0
+    )
+    assert set(step.nfe.tolist()) == {2}
+
+
+@pytest.mark.parametrize("kind", ["ar", "looped"])
+def test_a_sample_does_not_depend_on_the_other_prompts_in_its_batch(kind):
+    (model, process), template = baseline(kind), blank(3, 7)
+    template[1, :4], template[2, :2] = 3, 1
+    whole = last_step(model, process, template, steps=3)
+    for row in range(3):
+        alone = last_step(model, process, template[row : row + 1], first=row, steps=3)
+        assert (alone.tokens[0].tolist(), alone.nfe[0]) == (whole.tokens[row].tolist(), whole.nfe[row])
+
+
+def test_ar_spends_no_pass_after_the_end_of_its_answer():
+    *_, step = denoise(*baseline("ar"), blank(50, 7), Sampler(), Noise(torch.arange(50), (0,)), 4, stop_at_eos=True)
+    for tokens, passes in zip(step.tokens.tolist(), step.nfe.tolist(), strict=True):
+        end = tokens.index(4) if 4 in tokens else 6
+        assert passes == end + 1 and set(tokens[end + 1 :]) <= {4}
+    assert step.nfe.min() < 7

@@ -1,0 +1,142 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ccdd.backbones.base import Backbone
+from ccdd.commands.main import main
+from ccdd.data.sources import make_source
+from ccdd.evaluation import puzzles
+from ccdd.evaluation.solving import Answer, ask, few_shot_prompt
+from ccdd.history import read_history
+from tests.support.runs import evaluate, launch, refusal, stored, train
+
+SIZES = ("data.train_size=40", "data.valid_size=8", "data.test_size=10")
+MODELS = ("mdit", "mdlm", "ar", "looped")
+
+
+def predictions(folder):
+    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
+
+
+def write_problems(path, problems):
+    path.write_text("".join(json.dumps({"input": prompt, "output": answer}) + "\n" for prompt, answer in problems))
+    return f"data.test={path}"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    options = ("experiment=countdown3", *SIZES, "seq_len=36")
+    return {name: train(tmp_path_factory.mktemp(name), *options, f"model={name}") for name in MODELS}
+
+
+def test_several_checkpoints_get_a_table_a_plot_and_their_predictions(runs, tmp_path, capsys):
+    results = evaluate(f"[{','.join(map(str, runs.values()))}]", tmp_path, "task=puzzles", "steps=[1,2]")["runs"]
+    assert [(run["model"], run["accuracy"], run["problems"]) for run in results] == [
+        (name, {"1": 0, "2": 0}, 10) for name in MODELS
+    ]
+    assert [run["nfe"] for run in results if run["model"] != "ar"] == [{"1": 1, "2": 2}] * 3
+    assert len(predictions(tmp_path)) == 4 * 2 * 10
+    assert "95% interval" in capsys.readouterr().out and (tmp_path / "puzzles.png").exists()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_changing_the_reference_answers_changes_nothing_that_the_network_sees(runs, tmp_path, name, monkeypatch):
+    prompts = ["1,2,3,6", "50,50,2,2"]
+    references = (["1+2=3,3+3=6", "50/50=1,1*2=2"], ["2*3=6,6/1=6", "50-50=0,0+2=2"], ["", ""])
+    forward, outcomes = Backbone.forward, []
+    for answers in references:
+        seen = []
+        monkeypatch.setattr(
+            Backbone,
+            "forward",
+            lambda self, *a, seen=seen, **k: (
+                seen.append([x.clone() for x in a if x is not None]) or forward(self, *a, **k)
+            ),
+        )
+        file = write_problems(tmp_path / "test.jsonl", zip(prompts, answers, strict=True))
+        evaluate(runs[name], tmp_path, "task=puzzles", "steps=2", "temperature=1", "data=countdown3", file)
+        outcomes.append(([row["prediction"] for row in predictions(tmp_path)], seen))
+    for texts, inputs in outcomes[1:]:
+        assert texts == outcomes[0][0] and len(texts) == 2 and inputs
+        torch.testing.assert_close(inputs, outcomes[0][1], rtol=0, atol=0)
+
+
+def test_accuracy_follows_the_rules_and_their_grader_stands_beside_it(runs, tmp_path, monkeypatch):
+    given = ["2*3=6,6/1=6", "1+2=3,3+4=7", "9+9=18", "rubbish"]  # right; right; invents numbers; malformed
+    monkeypatch.setattr(puzzles, "solve", lambda *inputs: [Answer(text, 2) for text in given])
+    problems = [
+        ("1,2,3,6", "1+2=3,3+3=6"),
+        ("1,2,4,7", given[1]),
+        ("1,2,6,18", "1+2=3,3*6=18"),
+        ("1,2,5,8", "1+2=3,3+5=8"),
+    ]
+    results = evaluate(
+        runs["mdit"],
+        tmp_path,
+        "task=puzzles",
+        "steps=2",
+        "data=countdown3",
+        write_problems(tmp_path / "t.jsonl", problems),
+    )
+    assert (results["accuracy"], results["accuracy_their_grader"]) == ({"2": 0.5}, {"2": 0.75})
+    assert results["accuracy_ci"]["2"] == pytest.approx([0.15, 0.85], abs=0.001)
+
+
+def test_problems_from_the_training_data_are_left_out(runs, tmp_path, capsys):
+    source = make_source(stored(runs["mdlm"])["ccdd"]["config"]["data"])
+    file = write_problems(tmp_path / "test.jsonl", source.problems("train")[:3] + source.problems("test")[:2])
+    results = evaluate(runs["mdlm"], tmp_path, "task=puzzles", "steps=2", "data=countdown3", file)
+    assert (results["problems"], results["left_out"]) == (2, 3)
+    assert "trained on 3 of these" in capsys.readouterr().err
+
+
+def test_the_callback_is_the_task_and_picks_the_best_checkpoint(tmp_path):
+    """A model that has only learned the answer's form solves a few formulas by chance."""
+    options = ("experiment=sat5", "seq_len=256", "data.train_size=40", "data.valid_size=60", "data.test_size=5")
+    run = train(
+        tmp_path / "run",
+        *options,
+        "model=ar",
+        "batch_size=2",
+        "max_steps=90",
+        "validate_every=45",
+        "validation.limit=60",
+        "optimizer.lr=0.03",
+    )
+    scores = {step: row["val/accuracy"] for step, row in read_history(run).items() if "val/accuracy" in row}
+    assert stored(run, "best")["global_step"] == max(scores, key=scores.get)
+    assert evaluate(run, tmp_path, "task=puzzles", "task.split=valid", "steps=2")["accuracy"]["2"] == scores[90] > 0
+
+
+@pytest.mark.parametrize("name", ["ar", "looped"])
+def test_baselines_train_sharded_with_the_callback(tmp_path, name):
+    options = ("experiment=sudoku4", *SIZES, "seq_len=34", f"model={name}", "optimizer.eps=1e-5")
+    assert launch(tmp_path / "two", *options, "trainer.strategy=fsdp", ranks=2) == [0, 0]
+    one = train(tmp_path / "one", *options)
+    torch.testing.assert_close(stored(one)["state_dict"], stored(tmp_path / "two")["state_dict"], rtol=1e-3, atol=2e-5)
+
+
+def test_an_outside_model_answers_the_same_alone_and_padded(gpt2):
+    tokenizer, model = AutoTokenizer.from_pretrained(gpt2), AutoModelForCausalLM.from_pretrained(gpt2)
+    texts = ["The cat", "The dog sat near the old"]
+    assert ask(tokenizer, model, texts, 6) == [ask(tokenizer, model, [text], 6)[0] for text in texts]
+    assert few_shot_prompt(tokenizer, "Do.", [("1", "2")], "3") == "Do.\n\nProblem: 1\nAnswer: 2\n\nProblem: 3\nAnswer:"
+    tokenizer.chat_template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+    assert few_shot_prompt(tokenizer, "Do.", [("1", "2")], "3") == "<user>Do.\n\n1<assistant>2<user>3<assistant>"
+
+
+def test_an_outside_model_is_graded_or_refused_when_the_prompt_does_not_fit(gpt2, tmp_path, capsys, monkeypatch):
+    command = ["evaluate", "task=puzzles", f"task.outside={gpt2}", "data=sudoku4", *SIZES, f"output_dir={tmp_path}"]
+    assert "Lower task.shots" in refusal(capsys, command)
+    truth = dict(make_source({"kind": "puzzle", "test_size": 10}).problems("test"))
+    monkeypatch.setattr(
+        puzzles, "ask", lambda _, __, texts, room: [Answer(truth[text.split()[-2]], 9) for text in texts]
+    )
+    assert main([*command, "steps=2"]) == 0
+    assert json.loads((tmp_path / "results.json").read_text())["accuracy"] == {"2": 1}
+
+
+def test_a_text_model_is_refused(trained, capsys):
+    assert "not trained on prompts" in refusal(capsys, ["evaluate", "task=puzzles", f"checkpoint={trained}"])
