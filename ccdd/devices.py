@@ -3,10 +3,13 @@
 import os
 import time
 from collections.abc import Callable
+from typing import Literal, get_args
 
 import torch
 
 from ccdd.errors import UserError, require
+
+Precision = Literal["auto", "32-true", "bf16-mixed", 32]
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -21,12 +24,17 @@ def pick_device(name: str = "auto") -> torch.device:
     return device
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
 def has_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device))
+def uses_bf16(precision: Precision, device: torch.device) -> bool:
+    require(precision in get_args(Precision), f"precision is {precision!r}. Use auto, bf16-mixed or 32-true.")
+    return has_bf16(device) if precision == "auto" else precision == "bf16-mixed"
 
 
 def seconds_for(work: Callable[[], object], device: torch.device, repeats: int = 3) -> float:
@@ -53,4 +61,6 @@ def process_device(kind: torch.device, chosen: object = None) -> torch.device:
     if kind.type == "cpu":
         return kind
     rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
-    return torch.device("cuda", chosen[rank] if isinstance(chosen, list) else rank % torch.cuda.device_count())
+    return torch.device(
+        "cuda", (chosen[rank % len(chosen)] if isinstance(chosen, list) else rank) % torch.cuda.device_count()
+    )

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from ccdd.backbones.build import build_backbone
 from ccdd.checkpoint import find_checkpoint, read_checkpoint
-from ccdd.devices import mixed_precision, pick_device
+from ccdd.devices import Precision, pick_device, uses_bf16
 from ccdd.errors import UserError, require
 from ccdd.sampling.canvas import Canvas
 from ccdd.sampling.generate import Sample, generate, window_starts
@@ -27,13 +27,15 @@ Weights = Literal["auto", "ema", "raw"]
 class LanguageModel:
     """What `ccdd.load` returns. `generate` is its public method."""
 
-    def __init__(self, path: Path, weights: Weights, device: torch.device) -> None:
+    def __init__(self, path: Path, weights: Weights, device: torch.device, precision: Precision = "auto") -> None:
         require(weights in ("auto", "ema", "raw"), f"weights is {weights!r}. Use auto, ema or raw.")
         contents = read_checkpoint(path)
         require(weights != "ema" or "ema" in contents, f"{path} was trained without EMA. Use weights=raw.")
         self.path, self.device = path, device
         self.spec = ModelSpec.from_state(contents["ccdd"]["model"])
         self.config: dict[str, Any] = contents["ccdd"]["config"]
+        self.valid_key: str = contents["ccdd"]["valid_key"]
+        self.bf16 = uses_bf16(precision, device)
         self.step: int = contents["global_step"]
         self.weights = "ema" if weights != "raw" and "ema" in contents else "raw"
         state = contents["ema" if self.weights == "ema" else "state_dict"]
@@ -68,6 +70,9 @@ class LanguageModel:
         canvases = self.canvases(num_samples, prompt, template, length)
         return [sample.text for sample in self.sample(canvases, sampler, seed, batch_size)]
 
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
     def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
@@ -79,6 +84,10 @@ class LanguageModel:
         if self.spec.process.decoding == "causal" and chosen.get("steps") != 0:
             chosen["steps"] = self.spec.seq_len  # a step for each position, whatever was asked
         sampler = validated(Sampler, {**asdict(self.spec.sampler), **chosen})
+        for name, rule in (("block_size", "block"), ("remask_rate", "remask")):
+            if name in chosen and sampler.reveal != rule:
+                self.warn(f"{name} acts only under reveal={rule}.")
+                sampler = replace(sampler, **{name: getattr(self.spec.sampler, name)})
         make_rule(sampler, self.spec.process)  # refuses a rule that this model cannot follow
         if sampler.guidance != 1 and not self.spec.is_joint:
             self.warn(f"{self.path} has no latent, so guidance changes nothing.")
@@ -123,7 +132,7 @@ class LanguageModel:
         windows = len(window_starts(max(len(canvas.tokens) for canvas in canvases), self.spec.seq_len))
         total = -(-len(canvases) // batch_size) * windows * (sampler.steps + sampler.corrections)
         bar = tqdm(desc="Sampling", total=total, unit="step", leave=False, disable=None if progress else True)
-        with bar, mixed_precision(self.device):
+        with bar, self.autocast():
             return list(
                 generate(
                     self.denoiser, self.spec, canvases, sampler, seed, batch_size, self.device, recorded, bar.update
@@ -131,6 +140,8 @@ class LanguageModel:
             )
 
 
-def load(checkpoint: str | Path, *, weights: Weights = "auto", device: str = "auto") -> LanguageModel:
+def load(
+    checkpoint: str | Path, *, weights: Weights = "auto", device: str = "auto", precision: Precision = "auto"
+) -> LanguageModel:
     """Load a run folder or a `.ckpt` file. `weights="auto"` takes the EMA weights if there are any."""
-    return LanguageModel(find_checkpoint(checkpoint), weights, pick_device(device))
+    return LanguageModel(find_checkpoint(checkpoint), weights, pick_device(device), precision)

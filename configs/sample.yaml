@@ -8,8 +8,9 @@ template: null  # text with gaps: "the {2} sat on {3}" asks for 2 tokens and the
 length: null  # tokens, the prompt's included; null is the model's window, and more slides it
 trajectory: false  # also write trajectory.html, which plays the denoising
 seed: 0
-batch_size: 64  # changes no sample
+batch_size: 64  # changes no draw, though rounding can tip a close one
 device: auto
+precision: auto  # auto (bf16-mixed where the GPU has it), bf16-mixed or 32-true
 output_dir: null  # null is outputs/sample-<hash of the settings>
 
 # For these, null is the checkpoint's own setting.

@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from ccdd.callbacks.csv_logger import HistoryLogger
 from ccdd.checkpoint import BEST, FOLDER, LAST, write_checkpoint
 from ccdd.errors import UserError
+from ccdd.storage import set_aside
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
@@ -57,6 +58,7 @@ class Checkpoints(Callback):
         """`yardstick` identifies the validation set and settings: scores on another are no rivals for the best."""
         self.folder, self.io, self.every, self.milestone_every = folder / FOLDER, io, every, milestone_every
         self.monitor, self.yardstick, self.best = monitor, yardstick, math.inf
+        self.new_contest = False  # the best file, if there is one, won under other rules
         self.saved_step = self.signal = 0
         self.handlers: dict[int, Any] = {}
         self.group: Any = None
@@ -91,6 +93,8 @@ class Checkpoints(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         score = pl_module.latest[f"val/{self.monitor}"] * (-1 if self.monitor == "accuracy" else 1)
         improved = score < self.best
+        if improved and self.best == math.inf and self.new_contest and trainer.is_global_zero:
+            set_aside(self.folder / BEST)
         self.best = score if improved else self.best
         self._finish_step(trainer, [self.folder / BEST] if improved else [])
 
@@ -124,5 +128,6 @@ class Checkpoints(Callback):
         return {"best": self.best, "monitor": self.monitor, "yardstick": self.yardstick}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (state_dict["monitor"], state_dict["yardstick"]) == (self.monitor, self.yardstick):
+        self.new_contest = (state_dict["monitor"], state_dict["yardstick"]) != (self.monitor, self.yardstick)
+        if not self.new_contest:
             self.best = state_dict["best"]

@@ -11,7 +11,7 @@ from ccdd.checkpoint import find_checkpoint
 from ccdd.commands.config import group_options
 from ccdd.commands.outputs import output_folder, split_sampler
 from ccdd.data.sources import make_source
-from ccdd.devices import pick_device
+from ccdd.devices import Precision, pick_device
 from ccdd.errors import require
 from ccdd.evaluation.task import Job, write_results
 from ccdd.pretrained import Weights
@@ -34,6 +34,7 @@ class Settings:
     seed: int
     batch_size: PositiveInt
     device: str
+    precision: Precision
     output_dir: str | None
     cache_dir: str | None
     data: dict[str, Any] | None = None
@@ -64,6 +65,7 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         seed=settings.seed,
         batch_size=settings.batch_size,
         device=pick_device(settings.device),
+        precision=settings.precision,
         cache=cache_root(settings.cache_dir),
         folder=output_folder(config, name),
     )

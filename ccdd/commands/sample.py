@@ -7,6 +7,7 @@ from typing import Any
 
 from ccdd.commands.outputs import output_folder, split_sampler
 from ccdd.data.sources import make_source
+from ccdd.devices import Precision
 from ccdd.errors import require
 from ccdd.evaluation.tables import printable
 from ccdd.evaluation.task import fresh_path
@@ -33,6 +34,7 @@ class Settings:
     seed: int
     batch_size: int
     device: str
+    precision: Precision
     output_dir: str | None
 
 
@@ -52,7 +54,7 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         settings.prompt if settings.prompt_file is None else _read_prompts(settings.prompt_file, settings.encoding)
     )
 
-    model = load(settings.checkpoint, weights=settings.weights, device=settings.device)
+    model = load(settings.checkpoint, weights=settings.weights, device=settings.device, precision=settings.precision)
     sampler = model.sampler(**options)
     canvases = model.canvases(settings.num_samples, prompts, settings.template, settings.length)
     samples = model.sample(canvases, sampler, settings.seed, settings.batch_size, SHOWN * settings.trajectory, True)

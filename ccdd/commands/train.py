@@ -57,6 +57,9 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
             section["name"] = str(Path(section["name"]).expanduser().resolve())
     settings = validated(TrainSettings, config)
     settings.objective()  # checked before any data is read
+    for option, need in settings.idle_options().items():
+        if option in chosen:
+            log.warning(f"{option} does nothing here: it needs {need}.")
     device = process_device(pick_device(settings.trainer.accelerator), settings.trainer.devices)
     world_size(settings, device)
 
@@ -73,12 +76,14 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
 
     encoder = assemble.make_encoder(settings, data, earlier, device)
     spec = assemble.make_spec(settings, data, encoder, earlier)
-    module = assemble.make_module(settings, spec, encoder, device, {"config": config, "data_key": data.key})
+    module = assemble.make_module(
+        settings, spec, encoder, device, {"config": config, "data_key": data.key, "valid_key": data.valid.key}
+    )
     if parent is not None and not folder.stored:
         module.denoiser.load_state_dict(parent.denoiser.state_dict())
         log.info(f"Fine-tuning the {parent.weights} weights of {parent.path}.")
     del parent
-    cache = assemble.plan_cache(settings, data, encoder)
+    cache = assemble.plan_cache(settings, data, encoder, device)
     if settings.dry_run:
         print_table(
             f"Dry run of {folder.path}", ["", ""], list(estimate(settings, module, data, cache, device).items())

@@ -5,6 +5,7 @@ generator state to save, and a row's noise does not depend on its batch, its pad
 """
 
 import hashlib
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -57,3 +58,11 @@ class Noise:
         """[B] float64. Each is uniform on [0, 1), and consecutive rows lie `spacing` apart, modulo 1."""
         offset = derive_seed(*self.context, name) / 2**63
         return (offset + self.index.double() * spacing) % 1
+
+    def strata(self, name: str, count: int) -> Tensor:
+        """[B] float64: rows 0 to count − 1 each fall into their own of `count` equal strata of [0, 1).
+
+        Neighbouring rows lie far apart, so any run of them, such as one device's, covers the range too.
+        """
+        stride = next(k for k in itertools.count(round(GOLDEN_RATIO * count)) if math.gcd(k, count) == 1)
+        return self.lattice(name, stride / count)

@@ -52,8 +52,9 @@ class Objective:
             targets = clean.tokens[clean.scored]
             weights = targets.new_ones(len(targets)).float()
             loss = model.head.cross_entropy(process.predict_directly(model, clean), targets, weights)
-            return Losses(loss, *loss.new_zeros(3), len(targets), None)
-        t = TIME_MARGIN + (1 - 2 * TIME_MARGIN) * noise.lattice("time", 1 / batch_size)
+            zero = loss.new_zeros(())
+            return Losses(loss, zero, zero, zero, len(targets), None)
+        t = TIME_MARGIN + (1 - 2 * TIME_MARGIN) * noise.strata("time", batch_size)
         m = process.schedule.token_clock(t)
         if not process.tokens.masks_only:
             m = m.clamp(max=1 - TIME_MARGIN)

@@ -26,14 +26,15 @@ HEADROOM = 0.9  # the share of the free disk that the cache may take
 
 
 class LatentCache:
-    def __init__(self, root: Path, split: Split, encoder: ContextualEncoder) -> None:
+    def __init__(self, root: Path, split: Split, encoder: ContextualEncoder, bf16: bool = False) -> None:
+        """`bf16` says whether the encoder will run in bfloat16, as it does on a GPU that has it."""
         self.split, self.encoder = split, encoder
         self.shape = (len(split), split.seq_len, encoder.dim)
         self.row_bytes = 2 * split.seq_len * encoder.dim
         self.size = len(split) * self.row_bytes
         self.chunk_rows = max(MIN_CHUNK_TOKENS // split.seq_len, len(split) // MAX_CHUNKS, 1)
         self.chunks = range(-(-len(split) // self.chunk_rows))
-        self.folder = root / "latents" / fingerprint(FORMAT, split.key, encoder.key, self.chunk_rows)
+        self.folder = root / "latents" / fingerprint(FORMAT, split.key, encoder.key, bf16, self.chunk_rows)
         self.file, self.done = self.folder / "latents.f16", self.folder / "done"
 
     def _is_whole(self) -> bool:

@@ -27,15 +27,22 @@ def speedup(curve: dict[str, list], target: float, target_step: int) -> float | 
 
 def evaluate(job: Job, settings: Settings) -> list[Run]:
     runs: list[Run] = []
-    setups = set()
+    require(
+        job.data is None and job.weights == "auto",
+        "task=curves reads what each run logged, so `data` and `weights` cannot apply. Leave them out.",
+    )
+    setups, protocols = set(), set()
     for name, path in job.checkpoints.items():
-        stored, history = read_checkpoint(path)["ccdd"], read_history(path.parents[1])
+        folder = path.absolute().parent.parent
+        stored, history = read_checkpoint(path)["ccdd"], read_history(folder)
         spec, config = ModelSpec.from_state(stored["model"]), stored["config"]
         require(
             series(history, "val/ppl_bound")[0],
-            f"{path.parents[1] / FILE} holds no validation perplexity. Give the folder of a run that has validated.",
+            f"{folder / FILE} holds no validation perplexity. Give the folder of a run that has validated.",
         )
-        setups.add((stored["data_key"], config["batch_size"], config["validation"]["limit"]))
+        setups.add((stored["data_key"], stored["valid_key"], config["batch_size"], config["validation"]["limit"]))
+        if spec.is_joint:
+            protocols.add((config["validation"]["p_r"], spec.latent_masking))
         # Without a latent there is nothing to leak, and the paper's protocol is the bound.
         columns = {measure: f"val/{measure if spec.is_joint else 'ppl_bound'}" for measure in MEASURES}
         curves = {
@@ -47,6 +54,9 @@ def evaluate(job: Job, settings: Settings) -> list[Run]:
         log.warning(
             "These runs differ in text, tokenizer, batch size or validation limit, so their curves do not compare."
         )
+
+    if len(protocols) > 1:
+        log.warning("These runs differ in validation.p_r or latent_masking, so their ppl_paper does not compare.")
 
     figure, axes = panels(len(MEASURES))
     for measure, panel in zip(MEASURES, axes, strict=True):

@@ -6,7 +6,6 @@ import torch
 from pydantic import PositiveInt
 
 from ccdd.data.loaders import evaluation_batches
-from ccdd.devices import mixed_precision
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.objective import Objective
 from ccdd.encoders.build import restore_encoder
@@ -36,7 +35,7 @@ def _measure(job: Job, model: LanguageModel, limit: int | None) -> Run:
     rows, totals = min(limit or len(split), len(split)), torch.zeros(4, dtype=torch.float64)
     for batch in evaluation_batches(split, job.batch_size, limit):
         batch = batch.to(job.device)
-        with mixed_precision(job.device):
+        with model.autocast():
             clean, noise = clean_batch(batch, spec, encoder), Noise(batch.index, ("layers", job.seed))
             losses = YARDSTICK(model.denoiser, spec.process, clean, noise, rows)
         totals += torch.tensor([float(losses.tokens), losses.head_rows, float(losses.latents), int(batch.real.sum())])

@@ -9,7 +9,6 @@ from tqdm.auto import tqdm
 
 from ccdd.data.loaders import evaluation_batches
 from ccdd.data.store import Split
-from ccdd.devices import mixed_precision
 from ccdd.encoders.base import Encoder
 from ccdd.encoders.build import restore_encoder
 from ccdd.errors import UserError
@@ -60,7 +59,7 @@ def _measure(job: Job, model: LanguageModel, settings: Settings) -> Run:
     if not split.info["lossless"]:
         model.warn(f"The tokenizer of {model.path} loses some of this text, so bits_per_byte is of what it keeps.")
     likelihoods = Likelihoods(spec, _encoder(job, model, settings), settings, job.seed).to(job.device)
-    with mixed_precision(job.device):
+    with model.autocast():
         for batch in tqdm(
             evaluation_batches(split, job.batch_size, settings.limit), "Scoring", leave=False, disable=None
         ):

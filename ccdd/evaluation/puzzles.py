@@ -12,7 +12,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from tqdm.auto import tqdm
 
 from ccdd.data.sources import make_source
-from ccdd.devices import has_bf16, mixed_precision
+from ccdd.devices import uses_bf16
 from ccdd.errors import UserError, require
 from ccdd.evaluation.outside import load_causal
 from ccdd.evaluation.plots import error_bars, panels, plain, save
@@ -91,7 +91,7 @@ class _Grader:
             if left_out:
                 log.warning(f"{name} was trained on {left_out} of these problems, so they are left out.")
         prompts = [problem.prompt for problem in problems]
-        with mixed_precision(job.device):  # model=ar has one sampler for all step counts
+        with model.autocast():  # model=ar has one sampler for all step counts
             answers = {
                 sampler: solve(model.denoiser, spec, prompts, sampler, job.seed, job.batch_size, job.device)
                 for sampler in tqdm(dict.fromkeys(samplers.values()), name, leave=False, disable=None)
@@ -105,7 +105,7 @@ class _Grader:
         require(
             settings.split == "test", "An outside model's examples are the validation problems. Use task.split=test."
         )
-        dtype = torch.bfloat16 if has_bf16(job.device) else torch.float32
+        dtype = torch.bfloat16 if uses_bf16(job.precision, job.device) else torch.float32
         tokenizer, model = load_causal(
             name, job.device, dtype, "Set task.outside to a causal model's hub id or folder."
         )

@@ -1,6 +1,5 @@
 """`task=sweep`: sample quality over steps, guidance, reveal rules and seeds, beside real held-out text."""
 
-import hashlib
 import json
 import logging
 import time
@@ -8,12 +7,15 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveInt
 from tqdm.auto import tqdm
 
 from ccdd import __version__
+from ccdd.devices import device_name
+from ccdd.encoders.base import digest
 from ccdd.evaluation.judge import Judge
 from ccdd.evaluation.sweep_report import plot_sweep, print_sweep
 from ccdd.evaluation.task import Job, Run, axis
@@ -52,6 +54,9 @@ class _Sweep:
         self.job, self.settings = job, settings
         self.seeds = axis(job.seed if settings.seeds is None else settings.seeds, "seeds")
         self.judge: Judge | None = None
+        folder = Path(settings.judge or "")  # a judge in a folder may be replaced under the same name
+        files = sorted(folder.iterdir()) if settings.judge and folder.is_dir() else []
+        self.judge_key = [settings.judge, [(file.name, file.stat().st_mtime_ns) for file in files]]
 
     def _score(self, samples: list[Sample], judged: bool) -> list[Scored]:
         scores = [(0.0, 0)] * len(samples)
@@ -66,7 +71,7 @@ class _Sweep:
 
     def _cell(self, key: list[Any], draw: Callable[[], list[Sample]], judged: bool) -> tuple[list[Scored], float]:
         """The scored samples, and the seconds that drawing one took."""
-        name = fingerprint(CELL_FORMAT, __version__, key, judged and self.settings.judge, self.settings.num_samples)
+        name = fingerprint(CELL_FORMAT, __version__, key, judged and self.judge_key, self.settings.num_samples)
         path = self.job.folder / "cells" / f"{name}.json"
         try:
             stored = json.loads(path.read_text(encoding="utf-8"))
@@ -92,8 +97,8 @@ class _Sweep:
         texts, _ = self._cell(["real", split.key], lambda: held_out, judged)
         real = summarise([texts], language, judged)
         del real["nfe"]
-        with model.path.open("rb") as file:
-            weights = [hashlib.file_digest(file, "sha256").hexdigest(), model.weights, split.key, job.device.type]
+        setup = [model.bf16, device_name(job.device), job.batch_size]  # these move the seconds
+        weights = [digest(model.denoiser.parameters()), repr(spec.process), split.key, *setup]
 
         cells, canvases = [], canvases_like(held_out, count)
         for sampler in tqdm(samplers, "Sweeping", unit="cell", leave=False, disable=None):

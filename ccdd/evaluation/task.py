@@ -16,6 +16,7 @@ from ccdd import __version__
 from ccdd.data.prepare import prepare
 from ccdd.data.sources import Source, make_source
 from ccdd.data.store import Split
+from ccdd.devices import Precision, device_name, uses_bf16
 from ccdd.errors import UserError, require
 from ccdd.pretrained import LanguageModel, Weights
 from ccdd.storage import set_aside, write_text
@@ -34,25 +35,29 @@ class Job:
     seed: int
     batch_size: int
     device: torch.device
+    precision: Precision
     cache: Path
     folder: Path
 
     def models(self) -> Iterator[tuple[LanguageModel, Run]]:
         """One at a time, each with the start of its entry."""
         for name, path in self.checkpoints.items():
-            model = LanguageModel(path, self.weights, self.device)
+            model = LanguageModel(path, self.weights, self.device, self.precision)
             yield model, {"checkpoint": name, "model": model.spec.name, "step": model.step, "weights": model.weights}
 
     def held_out(self, model: LanguageModel) -> tuple[Source, Split]:
         source = make_source(self.data or model.config["data"])
         try:
-            return source, prepare(source, "valid", model.spec.tokenizer, model.spec.seq_len, self.cache)
+            split = prepare(source, "valid", model.spec.tokenizer, model.spec.seq_len, self.cache)
         except UserError as error:
             if self.data is not None:
                 raise
             raise UserError(
                 f"{error}\nThat is the checkpoint's own data. To use other text, add data=text data.valid=FILE."
             ) from error
+        if self.data is None and split.key != model.valid_key:
+            model.warn(f"The held-out text of {model.path} has changed since training, and may now hold trained text.")
+        return source, split
 
     def new_file(self, name: str) -> Path:
         return fresh_path(self.folder / name)
@@ -88,7 +93,8 @@ def write_results(job: Job, config: dict[str, Any], runs: list[Run]) -> Path:
         "format": RESULTS_FORMAT,
         "task": config["task"]["name"],
         "seed": job.seed,
-        "device": str(job.device),
+        "device": device_name(job.device),
+        "precision": "bf16-mixed" if uses_bf16(job.precision, job.device) else "32-true",
         "settings": config,
         "versions": {"ccdd": __version__, "python": platform.python_version(), **packages},
         "runs": runs,

@@ -16,6 +16,8 @@ from ccdd.encoders.base import Encoder
 from ccdd.errors import require
 from ccdd.spec import ModelSpec
 
+GROUPS = 20
+
 
 def clean_batch(batch: Batch, spec: ModelSpec, encoder: Encoder | None) -> Clean:
     """The batch with its targets: from the cache if they came with it, else from one encoder pass."""
@@ -30,7 +32,8 @@ def clean_batch(batch: Batch, spec: ModelSpec, encoder: Encoder | None) -> Clean
 class NatsPerToken(Metric):
     """Σ nats / Σ tokens over sequences, with the standard error of that ratio.
 
-    Sequences count as independent draws, so the error covers both the choice of text and the estimator's noise.
+    Sequences whose noise levels are stratified together are not independent, so the error is taken between groups
+    that were stratified separately. It covers both the choice of text and the estimator's noise.
     """
 
     full_state_update = False
@@ -39,18 +42,17 @@ class NatsPerToken(Metric):
 
     def __init__(self) -> None:
         super().__init__()
-        self.add_state("sums", torch.zeros(7, dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("sums", torch.zeros(3, GROUPS, dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, nats: Tensor, tokens: Tensor, text_bytes: Tensor) -> None:
+    def update(self, nats: Tensor, tokens: Tensor, text_bytes: Tensor, group: Tensor) -> None:
         """Each is [B]. A sequence without scored tokens counts for nothing."""
-        nats, tokens = nats.double(), tokens.double()
-        terms = (torch.ones_like(nats), nats, tokens, text_bytes.double(), nats**2, nats * tokens, tokens**2)
-        self.sums += torch.stack(terms).where(tokens > 0, 0).sum(1)
+        terms = torch.stack([nats.double(), tokens.double(), text_bytes.double()])
+        self.sums.index_add_(1, group, terms.where(tokens > 0, 0))
 
     def compute(self) -> dict[str, Tensor]:
-        count, nats, tokens, text_bytes, nats_squared, cross, tokens_squared = self.sums
+        (nats, tokens, text_bytes), count = self.sums.sum(1), self.sums[1].count_nonzero()
         mean = nats / tokens
-        residual = (nats_squared - 2 * mean * cross + mean**2 * tokens_squared).clamp(min=0)
+        residual = (self.sums[0] - mean * self.sums[1]).square().sum()
         stderr = ((residual * count / (count - 1)).sqrt() / tokens).where(count > 1, torch.nan)
         return {"nats": mean, "stderr": stderr, "bits_per_byte": nats / text_bytes / math.log(2), "tokens": tokens}
 
@@ -99,10 +101,13 @@ class Likelihoods(nn.Module):
     def update(self, model: Denoiser, batch: Batch) -> None:
         clean, draws = clean_batch(batch, self.spec, self.encoder), self.settings.draws
         noise = Noise(batch.index, ("likelihood", self.seed))
-        offset = noise.lattice("level", GOLDEN_RATIO)  # levels are spread over the draws, and over the rows
+        # Levels are spread over a row's draws, and over the rows of its group.
+        group = batch.index % GROUPS
+        first = Noise(group, noise.context).uniform("level", dtype=torch.float64)
+        offset = (first + (batch.index // GROUPS).double() * GOLDEN_RATIO) % 1
         for name, metric in self.metrics.items():
             nats = [self._estimate(name, model, clean, (i + offset) / draws, noise.fork(i)) for i in range(draws)]
-            metric.update(torch.stack(nats).mean(0), batch.scored.sum(1), batch.text_bytes)
+            metric.update(torch.stack(nats).mean(0), batch.scored.sum(1), batch.text_bytes, group)
 
     def finish(self) -> dict[str, float]:
         """The figures over all ranks since the last call."""

@@ -20,6 +20,7 @@ class Draws(NamedTuple):
     tokens: Tensor
     confidence: Tensor  # the model's probability of the drawn token, before temperature and truncation
     current: Tensor  # the sampling probability of the token that stands there now
+    odds: Tensor  # the model's probability of that token, over `confidence`
     score: Tensor
 
 
@@ -54,7 +55,7 @@ def draw(
     """`hidden` [N, D] holds the positions at which `where` [B, L] is true. `tokens` and `uniforms` are [B, L]."""
     standing, chances = tokens[where][:, None], uniforms[where][:, None]
     picked = standing.new_zeros(len(standing))
-    figures = chances.new_zeros(3, len(standing))
+    figures = chances.new_zeros(4, len(standing))
     for rows, logits in head.logits(hidden):
         logits = logits.double()
         if sampler.eos_penalty and eos_id is not None:
@@ -68,7 +69,8 @@ def draw(
         picked[rows] = choice[:, 0]
         figures[0, rows] = plain.gather(1, choice)[:, 0]
         figures[1, rows] = shaped.gather(1, standing[rows])[:, 0]
+        figures[2, rows] = plain.gather(1, standing[rows])[:, 0] / figures[0, rows]
         if score is not None:
-            figures[2, rows] = score(plain, figures[0, rows])
+            figures[3, rows] = score(plain, figures[0, rows])
     spread = (torch.zeros_like(uniforms).masked_scatter(where, values) for values in figures)
     return Draws(tokens.masked_scatter(where, picked), *spread)

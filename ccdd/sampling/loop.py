@@ -82,7 +82,7 @@ def denoise(
     if causal:
         sampler = replace(sampler, steps=template.shape[1])
     times = sampler.times(schedule).to(template.device)
-    scheduled = schedule.token_clock(times)
+    scheduled = schedule.token_clock(times).clone()
     scheduled[0] = 1  # whatever the start time, no token is known yet
     clocks = rule.clocks(scheduled)
 

@@ -124,7 +124,7 @@ class Correction(Posterior):
 
     def update(self, move: Move, candidates: Tensor, draws: Draws) -> Tensor:
         wrong = move.free & (draws.tokens != move.tokens)
-        odds, position = torch.where(wrong, draws.current / draws.confidence, torch.inf).min(1, keepdim=True)
+        odds, position = torch.where(wrong, draws.odds, torch.inf).min(1, keepdim=True)
         return draws.tokens.where(torch.zeros_like(wrong).scatter_(1, position, odds < self.ODDS), move.tokens)
 
 

@@ -52,12 +52,12 @@ class Sampler:
     def times(self, schedule: Schedule) -> Tensor:
         """[steps + 1] float64, falling from `start_time` to 0. The network runs at all but the last."""
         left = torch.linspace(1, 0, self.steps + 1, dtype=torch.float64)
-        if self.time_grid == "cosine":
-            left = (left * math.pi / 2).sin()
-        elif self.time_grid == "tokens":
+        if self.time_grid == "tokens" or self.reveal == "even":  # the two clocks stay paired as in training
             require(not schedule.latents_only, "time_grid=tokens needs a token clock, which model=continuous lacks.")
             start = schedule.token_clock(left.new_tensor(self.start_time))
             return torch.cat([left.new_tensor([self.start_time]), schedule.time_at(start * left[1:])])
+        if self.time_grid == "cosine":
+            left = (left * math.pi / 2).sin()
         elif not isinstance(self.time_grid, str):
             left = left**self.time_grid
         return self.start_time * left

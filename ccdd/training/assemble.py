@@ -160,7 +160,9 @@ def make_module(
     return MODULES[spec.name](spec, encoder, recipe, run)
 
 
-def plan_cache(settings: TrainSettings, data: TextDataModule, encoder: Encoder | None) -> LatentCache | None:
+def plan_cache(
+    settings: TrainSettings, data: TextDataModule, encoder: Encoder | None, device: torch.device
+) -> LatentCache | None:
     """The latent cache, if this run is to use one. Says what was decided, and why."""
     wanted = settings.encoder.cache
     if not isinstance(encoder, ContextualEncoder) or not wanted:
@@ -170,7 +172,7 @@ def plan_cache(settings: TrainSettings, data: TextDataModule, encoder: Encoder |
         require(wanted == "auto", f"{cause} cannot be cached. Use encoder.cache=auto.")
         log.info(f"{cause} cannot be cached, so they are encoded on the fly.")
         return None
-    cache = LatentCache(cache_root(settings.cache_dir), data.train, encoder)
+    cache = LatentCache(cache_root(settings.cache_dir), data.train, encoder, has_bf16(device))
     size = f"{human_bytes(cache.size)} ({2 * encoder.dim} bytes a token)"
     if not cache.fits():
         log.warning(

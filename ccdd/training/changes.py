@@ -24,7 +24,7 @@ BINDING = (
 )
 INHERITED = (
     *("model", "size", "tokenizer", "encoder", "schedule", "noise", "p_uniform", "latent_path", "latent_masking"),
-    *("p_r", "p_drop", "loss", "seq_len", "sampler"),
+    *("p_r", "p_drop", "loss", "seq_len", "sampler", "optimizer.lr", "optimizer.warmup_steps"),
 )
 
 

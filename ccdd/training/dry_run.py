@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,13 +9,13 @@ from torch import Tensor
 from ccdd.backbones.head import chunk_rows
 from ccdd.data.batch import Batch
 from ccdd.data.module import TextDataModule
-from ccdd.devices import seconds_for
+from ccdd.devices import seconds_for, uses_bf16
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import ContextualEncoder
 from ccdd.modules.base import DiffusionModule
 from ccdd.storage import human_bytes
 from ccdd.training.settings import TrainSettings
-from ccdd.training.trainer import uses_bf16, world_size
+from ccdd.training.trainer import world_size
 
 TRIAL_TOKENS = {"cpu": 2048, "cuda": 16_384}
 
@@ -52,8 +51,7 @@ def estimate(
     share = -(-settings.batch_size // devices)
     pass_rows = min(share, settings.micro_batch_size or share)
     rows = min(pass_rows, max(1, TRIAL_TOKENS[device.type] // settings.seq_len))
-    batch: Any = data.sample_batch(rows).to(device)
-    batch = replace(batch, index=torch.arange(rows, device=device) * settings.batch_size // rows)  # all noise levels
+    batch = replace(data.sample_batch(rows), index=torch.arange(rows)).to(device)
     module.to(device)
     encoding = 0.0
     if encoder is not None:
@@ -61,7 +59,7 @@ def estimate(
     if cache is not None:
         encoding = seconds_for(lambda: cache.encoder(batch.tokens, batch.attention_mask), device, 2) / rows
         batch = replace(batch, latents=cache.encoder(batch.tokens, batch.attention_mask))
-    bf16 = uses_bf16(settings.trainer, device)
+    bf16 = uses_bf16(settings.trainer.precision, device)
     activations = _trial(module, batch, bf16) * pass_rows / rows
     step = seconds_for(lambda: _trial(module, batch, bf16), device, 2) * share / rows
 

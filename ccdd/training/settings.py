@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ccdd.devices import Precision
 from ccdd.diffusion.objective import LatentWeight, Objective, TokenWeight
 from ccdd.diffusion.process import LatentMasking
 from ccdd.diffusion.schedule import LatentPath
@@ -75,7 +76,7 @@ class TrainerSettings:
     devices: PositiveInt | Literal["auto", -1] | list[NonNegativeInt]
     num_nodes: PositiveInt
     strategy: Literal["auto", "ddp", "fsdp"]
-    precision: Literal["auto", "32-true", "bf16-mixed", 32]
+    precision: Precision
     compile: bool | Literal["auto"]
     activation_checkpointing: bool
     peak_tflops: PositiveFloat | None
@@ -130,3 +131,16 @@ class TrainSettings:
 
     def objective(self) -> Objective:
         return Objective(**vars(self.loss), p_r=self.p_r, p_drop=self.p_drop, p_prompt=self.p_prompt)
+
+    def idle_options(self) -> dict[str, str]:
+        """The options that do nothing in this run, each with what it needs."""
+        name, lookup = self.model.name, self.encoder.name is None
+        needs = {
+            "noise=gidd": (self.noise != "gidd", ["p_uniform"]),
+            "an encoder other than lookup": (lookup, ["encoder.layer", "encoder.projection", "encoder.cache"]),
+            "model=mmdit": (name != "mmdit", ["model.cross_rotary"]),
+            "model=moedit": (name != "moedit", ["model.experts", "model.active_experts", "loss.gamma_balance"]),
+            "model=looped": (name != "looped", ["model.loops"]),
+            "a model with latents": (not MODULES[name].has_latents, ["model.self_conditioning", "schedule.lag"]),
+        }
+        return {option: need for need, (missing, options) in needs.items() if missing for option in options}

@@ -1,13 +1,15 @@
 """The Lightning Trainer, with its strategy, loggers and callbacks."""
 
+import logging
+import os
+import re
 from dataclasses import asdict
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.throughput import get_available_flops
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger, WandbLogger
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
 from ccdd.callbacks.checkpoints import AtomicIO, Checkpoints
@@ -19,7 +21,7 @@ from ccdd.callbacks.puzzles import PuzzleAccuracy
 from ccdd.callbacks.samples import Samples
 from ccdd.callbacks.statistics import Statistics
 from ccdd.data.module import TextDataModule
-from ccdd.devices import has_bf16, matmul_rate
+from ccdd.devices import device_name, matmul_rate, uses_bf16
 from ccdd.encoders.cache import LatentCache
 from ccdd.errors import require
 from ccdd.modules.base import DiffusionModule
@@ -29,6 +31,10 @@ from ccdd.storage import fingerprint
 from ccdd.training.assemble import choose_monitor
 from ccdd.training.folder import RunFolder
 from ccdd.training.settings import TrainerSettings, TrainSettings
+
+log = logging.getLogger(__name__)
+# Lightning's table has sparse or float32 rates for several cards.
+DENSE_BF16_TFLOPS = {r"\bA100\b": 312, r"\bH100 PCIe": 756, r"\bH100 (80GB HBM3|SXM)": 989, r"\bH200$": 989}
 
 
 def local_devices(settings: TrainerSettings, device: torch.device) -> int:
@@ -41,8 +47,32 @@ def local_devices(settings: TrainerSettings, device: torch.device) -> int:
     return int(settings.devices)
 
 
+def _under_srun() -> bool:
+    """A job of one task starts its own ranks, as it would outside SLURM."""
+    return SLURMEnvironment.detect() and not TorchElasticEnvironment.detect() and os.environ["SLURM_NTASKS"] != "1"
+
+
+def _started_processes() -> int | None:
+    """How many ranks an outside launcher has started, if one has."""
+    if TorchElasticEnvironment.detect():
+        return int(os.environ["WORLD_SIZE"])
+    return int(os.environ["SLURM_NTASKS"]) if _under_srun() else None
+
+
 def world_size(settings: TrainSettings, device: torch.device) -> int:
-    count = local_devices(settings.trainer, device) * settings.trainer.num_nodes
+    chosen, local = settings.trainer, local_devices(settings.trainer, device)
+    count, started = local * chosen.num_nodes, _started_processes()
+    if device.type == "cuda":
+        needed = max(chosen.devices) + 1 if isinstance(chosen.devices, list) else local
+        found = torch.cuda.device_count()
+        require(
+            settings.dry_run or needed <= found, f"trainer.devices is {chosen.devices}, but {found} GPUs are visible."
+        )
+    require(  # otherwise each process could train alone, into the same folder
+        started in (None, count),
+        f"The launcher started {started} processes, but trainer.devices × trainer.num_nodes is {local} × "
+        f"{chosen.num_nodes}. Make them agree, and let each process see all the GPUs of its node.",
+    )
     require(
         settings.batch_size >= count,
         f"batch_size={settings.batch_size} counts all devices, and there are {count}. Raise it to at least that.",
@@ -54,16 +84,16 @@ def world_size(settings: TrainSettings, device: torch.device) -> int:
     return count
 
 
-def uses_bf16(settings: TrainerSettings, device: torch.device) -> bool:
-    return has_bf16(device) if settings.precision == "auto" else settings.precision == "bf16-mixed"
-
-
 def _peak_flops(settings: TrainerSettings, device: torch.device) -> float:
     """MFU's denominator for one device: the user's figure, else the data sheet's, else a measured matrix product."""
-    if settings.peak_tflops:
-        return settings.peak_tflops * 1e12
-    dtype = torch.bfloat16 if uses_bf16(settings, device) else torch.float32
-    return get_available_flops(device, dtype) or matmul_rate(device, dtype)
+    bf16 = uses_bf16(settings.precision, device)
+    name = device_name(device) if bf16 else ""
+    known = next((rate for pattern, rate in DENSE_BF16_TFLOPS.items() if re.search(pattern, name)), None)
+    tflops = settings.peak_tflops or known or matmul_rate(device, torch.bfloat16 if bf16 else torch.float32) / 1e12
+    if device.type == "cuda":
+        origin = "trainer.peak_tflops" if settings.peak_tflops else "the data sheet" if known else "a measured product"
+        log.info(f"MFU is against {tflops:.0f} TFLOPS a device, from {origin}.")
+    return tflops * 1e12
 
 
 def _strategy(settings: TrainSettings, count: int) -> Strategy | str:
@@ -118,14 +148,16 @@ def make_trainer(
     )
 
     plugins: list[Any] = [io]
-    if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
+    if _under_srun():
         plugins.append(SLURMEnvironment(auto_requeue=False))  # it would write and prefer a checkpoint of its own
+    elif not TorchElasticEnvironment.detect():
+        plugins.append(LightningEnvironment())
     return Trainer(
         accelerator=device.type,
         devices=chosen.devices if isinstance(chosen.devices, list) else local_devices(chosen, device),
         num_nodes=chosen.num_nodes,
         strategy=_strategy(settings, world_size(settings, device)),
-        precision="bf16-mixed" if uses_bf16(chosen, device) else "32-true",
+        precision="bf16-mixed" if uses_bf16(chosen.precision, device) else "32-true",
         max_steps=settings.max_steps,
         max_epochs=-1,
         val_check_interval=settings.validate_every,

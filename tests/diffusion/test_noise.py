@@ -29,5 +29,10 @@ def test_a_row_does_not_depend_on_its_batch_or_its_padding():
     assert torch.equal(Noise(torch.tensor([5]), (3, "x")).normal("a", 6, 4), whole[5:6, :6])
 
 
-def test_a_lattice_puts_one_row_in_each_stratum():
-    assert sorted((Noise(torch.arange(16), (9,)).lattice("t", 1 / 16) * 16).long().tolist()) == list(range(16))
+@pytest.mark.parametrize("count", [1, 2, 7, 16, 512])
+def test_each_stratum_gets_one_row(count):
+    assert sorted((Noise(torch.arange(count), (9,)).strata("t", count) * count).long().tolist()) == list(range(count))
+
+
+def test_each_device_gets_the_whole_range_of_times():
+    assert (Noise(torch.arange(512), (9,)).strata("t", 512).view(8, 64).mean(1) - 0.5).abs().max() < 0.03

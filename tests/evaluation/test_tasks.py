@@ -151,3 +151,15 @@ def test_the_trajectory_page_holds_every_step_and_no_live_markup(tmp_path, corpu
     assert (len(story["steps"]), story["text"]) == (4, line["text"])
     assert "".join(text for _, text, _ in sorted(changes)).replace("⏎", "\n") == line["text"]
     assert "".join(text for _, text, confidence in changes if confidence is None) == prompt
+
+
+def test_changed_held_out_text_and_idle_options_get_warnings(tmp_path, capsys):
+    text = tmp_path / "text.txt"
+    text.write_text("".join(f"Line number {number}\n" for number in range(40)))
+    run = train(tmp_path / "run", "data=text", f"data.train={text}", "encoder.layer=2")
+    assert "encoder.layer does nothing" in capsys.readouterr().err
+    evaluate(run, tmp_path)
+    assert "has changed" not in capsys.readouterr().err
+    text.write_text("\n".join(reversed(text.read_text().splitlines())))
+    evaluate(run, tmp_path)
+    assert "has changed since training" in capsys.readouterr().err

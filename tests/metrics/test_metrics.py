@@ -1,20 +1,37 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from ccdd.data.batch import Batch
 from ccdd.data.grids import Grids, all_grids
-from ccdd.metrics.likelihood import NatsPerToken
+from ccdd.metrics.likelihood import Likelihoods, LikelihoodSettings, NatsPerToken
 from ccdd.metrics.quality import Scored, collapse_signs, entropy, proportion, ratio, repetition, summarise
+from tests.support.models import CHANCES, ENTROPY, TEXTS, ExactDenoiser, make_process
 
 
 def test_nats_per_token_weights_sequences_by_length_and_ignores_empty_ones():
     metric = NatsPerToken()
-    metric.update(torch.tensor([2.0, 12.0]), torch.tensor([2, 4]), torch.tensor([5, 9]))
-    metric.update(torch.tensor([torch.nan, 4.0]), torch.tensor([0, 3]), torch.tensor([100, 4]))
+    metric.update(torch.tensor([2.0, 12.0]), torch.tensor([2, 4]), torch.tensor([5, 9]), torch.tensor([0, 1]))
+    metric.update(torch.tensor([torch.nan, 4.0]), torch.tensor([0, 3]), torch.tensor([100, 4]), torch.tensor([2, 3]))
     expected = {"nats": 2, "stderr": math.sqrt(1.5 * (4 + 16 + 4)) / 9, "bits_per_byte": 1 / math.log(2), "tokens": 9}
     assert {name: value.item() for name, value in metric.compute().items()} == pytest.approx(expected)
+
+
+def test_the_standard_error_is_the_spread_over_texts_and_seeds():
+    process, figures = make_process(), []
+    spec = SimpleNamespace(process=process, is_joint=False)
+    for seed in range(150):
+        tokens = TEXTS[CHANCES.multinomial(400, True, generator=torch.Generator().manual_seed(seed))]
+        likelihoods = Likelihoods(spec, None, LikelihoodSettings(), seed)
+        batch = Batch(tokens, tokens >= 0, tokens >= 0, torch.arange(400), torch.ones(400), padded=False)
+        likelihoods.update(ExactDenoiser(process), batch)
+        figures.append(likelihoods.finish())
+    values, errors = (np.array([run[key] for run in figures]) for key in ("ppl_bound", "ppl_bound_stderr"))
+    assert errors.mean() == pytest.approx(values.std(), rel=0.15)
+    assert values.mean() == pytest.approx(math.exp(ENTROPY / 3), abs=3 * values.std() / 150**0.5)
 
 
 def test_entropy_and_repetition():

@@ -200,3 +200,22 @@ def test_time_grids():
 def test_a_rule_that_the_process_cannot_follow_is_refused(noise, options):
     with pytest.raises(UserError, match=next(iter(options))):
         last_step(random_backbone("mdlm"), make_process(noise), blank(1), **options)
+
+
+def test_correction_judges_by_the_models_odds_not_the_truncated_ones():
+    model, process = random_backbone("mdlm", randomise=False), make_process("uniform")
+    favourite = iter([0, 1, 1])  # the token that each pass likes a little better than the others
+    model.register_forward_pre_hook(lambda *_: model.head.bias.data.zero_().__setitem__(next(favourite), 1))
+    assert last_step(model, process, blank(4), steps=1, temperature=0, corrections=2).tokens.unique().tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    ("lag", "options"), [(1, {"start_time": 0.6}), (8, {"start_time": 0.6}), (8, {"reveal": "even"})]
+)
+def test_the_network_is_told_the_grids_times_and_their_token_clock(lag, options):
+    model, process, told = random_backbone("mdit"), make_process(lag=lag), []
+    model.register_forward_pre_hook(lambda module, inputs: told.append((inputs[2][0], inputs[3][0])))
+    last_step(model, process, blank(20, 12), steps=4, **options)
+    m, t = (torch.stack(clock) for clock in zip(*told, strict=True))
+    assert (m[0], t[0]) == (1, options.get("start_time", 1))
+    torch.testing.assert_close(m[1:], process.schedule.token_clock(t[1:]))

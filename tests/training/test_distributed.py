@@ -8,7 +8,17 @@ import sys
 import pytest
 
 from ccdd.history import read_history
-from tests.support.runs import LOOPBACK, ROOT, assert_same_state, free_port, launch, stored, train, train_arguments
+from tests.support.runs import (
+    LOOPBACK,
+    ROOT,
+    assert_same_state,
+    free_port,
+    launch,
+    refusal,
+    stored,
+    train,
+    train_arguments,
+)
 
 # A larger eps keeps Adam from blowing rounding errors up where a gradient is zero. The clip is low enough to act.
 EXACT = ("model.dropout=0", "optimizer.eps=1e-5", "optimizer.clip=0.1")
@@ -66,8 +76,14 @@ def test_a_stream_resumes_on_another_device_count(tmp_path, corpus):
 def test_lightnings_launcher_starts_ranks_that_share_one_latent_cache(tmp_path, corpus, qwen3):
     options = (*EXACT, *corpus, f"encoder.name={qwen3}", f"cache_dir={tmp_path / 'cache'}")
     arguments = train_arguments(tmp_path / "two", *options, "trainer.devices=2", "encoder.cache=true")[1:]
-    environment = {**os.environ, **LOOPBACK, "MASTER_PORT": free_port()}
+    environment = {**os.environ, **LOOPBACK, "MASTER_PORT": free_port(), "SLURM_NTASKS": "1"}  # as in sbatch
     subprocess.run([sys.executable, ROOT / "train.py", *arguments], env=environment, check=True, timeout=600)
     assert len(list((tmp_path / "cache").glob("latents/*/latents.f16"))) == 1
     assert_same_run(train(tmp_path / "one", *options, "encoder.cache=false"), tmp_path / "two")
     assert stored(tmp_path / "two")["global_step"] == 6
+
+
+@pytest.mark.parametrize("environment", [{"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "2"}, {"SLURM_NTASKS": "2"}])
+def test_a_launcher_that_disagrees_with_the_settings_is_refused(tmp_path, capsys, monkeypatch, environment):
+    monkeypatch.setattr(os, "environ", {**os.environ, **environment})
+    assert "started 2 processes" in refusal(capsys, train_arguments(tmp_path))

@@ -117,13 +117,17 @@ def test_the_learning_rate_schedule():
 
 
 def test_fine_tuning_on_pairs_inherits_the_model_and_learns_the_responses(tmp_path, corpus, capsys):
-    parent = train(tmp_path / "parent", *corpus, "model.learned_positions=true", "size.width=32", "seq_len=8")
+    parent = train(
+        tmp_path / "parent", *corpus, "model.learned_positions=true", "size.width=32", "seq_len=8", "optimizer.lr=0.004"
+    )
     pairs = tmp_path / "pairs.csv"
     pairs.write_text("ask,reply\n" + "The cat,near\nThe dog,old\n" * 4)
     command = ["train", f"checkpoint={parent}", "data=text", f"data.train={pairs}", f"data.valid={pairs}"]
     command += ["data.prompt_column=ask", "data.response_column=reply", "batch_size=16", "trainer.accelerator=cpu"]
     assert "size.width: 32 → 64" in refusal(capsys, [*command, "size.width=64", f"output_dir={tmp_path / 'no'}"])
 
+    assert main([*command, "max_steps=1", f"output_dir={tmp_path / 'same'}"]) == 0
+    assert read_history(tmp_path / "same")[1]["train/lr"] == 0.004
     assert main([*command, "max_steps=1", "optimizer.lr=1e-9", f"output_dir={tmp_path / 'still'}"]) == 0
     torch.testing.assert_close(stored(tmp_path / "still")["state_dict"], stored(parent)["ema"])
 
