@@ -65,6 +65,8 @@ class Checkpoints(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.saved_step = trainer.global_step
+        if self.new_contest and trainer.is_global_zero:
+            set_aside(self.folder / BEST)
         if trainer.world_size > 1:
             self.group = dist.new_group(backend="gloo")  # ranks agree to stop on the CPU, without stalling a GPU
         if threading.current_thread() is threading.main_thread():
@@ -93,8 +95,6 @@ class Checkpoints(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         score = pl_module.latest[f"val/{self.monitor}"] * (-1 if self.monitor == "accuracy" else 1)
         improved = score < self.best
-        if improved and self.best == math.inf and self.new_contest and trainer.is_global_zero:
-            set_aside(self.folder / BEST)
         self.best = score if improved else self.best
         self._finish_step(trainer, [self.folder / BEST] if improved else [])
 

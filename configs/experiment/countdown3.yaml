@@ -4,7 +4,7 @@ defaults:
   - /recipe/puzzle
   - override /few_step: ${model}
   - override /size: pico
-  - override /schedule: latent_first
+  - override /schedule: latent_first_long
   - override /data: countdown3
   - _self_
 

@@ -4,7 +4,7 @@ defaults:
   - /recipe/grids
   - override /few_step: ${model}
   - override /size: pico
-  - override /schedule: latent_first
+  - override /schedule: latent_first_long
   - override /data: grids
   - _self_
 

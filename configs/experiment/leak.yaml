@@ -7,10 +7,10 @@ defaults:
 
 seq_len: 8
 batch_size: 64
-max_steps: 1500
+max_steps: 1000
 model:
   dropout: 0.0
 data:
-  train_size: 10000
+  train_size: 8000
 optimizer:
   decay: cosine

@@ -133,7 +133,7 @@ def test_the_best_and_the_milestones_are_kept(tmp_path):
     assert stored(tmp_path, "best")["global_step"] == min(scores, key=scores.get) != 12
     assert [stored(tmp_path, name)["global_step"] for name in ("step-0000005", "step-0000010", "last")] == [5, 10, 12]
     train(tmp_path, "max_steps=13", "validation.limit=3", "optimizer.lr=0.8", "ema=null")
-    assert [stored(tmp_path, name)["global_step"] for name in ("best", "best.1")] == [13, min(scores, key=scores.get)]
+    assert stored(tmp_path, "best.1")["global_step"] == min(scores, key=scores.get)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
