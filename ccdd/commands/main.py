@@ -84,6 +84,8 @@ def main(arguments: list[str] | None = None) -> int:
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return 141
     except OSError as error:
         if error.errno is None:
             raise

@@ -72,11 +72,11 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     write_text(
         fresh_path(folder / "sampling.json"), json.dumps({**config, **origin, **asdict(sampler)}, indent=2) + "\n"
     )
+    if settings.trajectory:
+        title = f"{model.path}: {sampler.steps} steps, reveal={sampler.reveal}, guidance={sampler.guidance}"
+        write_trajectory(page := fresh_path(folder / "trajectory.html"), samples, model.spec.tokenizer, title)
+        log.info(f"{page} plays the denoising.")
     for sample in samples[:SHOWN]:
         print(f"[{sample.index}] {printable(sample.text.strip())}\n")
     passes = sum(sample.nfe for sample in samples) / len(samples)
     log.info(f"{len(samples)} samples in {path}: {sampler.steps} steps, {passes:.1f} network passes each.")
-    if settings.trajectory:
-        title = f"{model.path}: {sampler.steps} steps, reveal={sampler.reveal}, guidance={sampler.guidance}"
-        write_trajectory(page := fresh_path(folder / "trajectory.html"), samples, model.spec.tokenizer, title)
-        log.info(f"Open {page} to watch them form.")

@@ -10,6 +10,7 @@ defaults:
 
 seq_len: 34
 batch_size: 16
-max_steps: 2500
+max_steps: 3000
+validate_every: 1000
 model:
   loops: 2

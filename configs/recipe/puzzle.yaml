@@ -12,4 +12,5 @@ optimizer:
   decay: cosine
 sampler:
   reveal: confidence
+  start_time: 1.0
   temperature: 0.0
