@@ -11,5 +11,6 @@ defaults:
 seq_len: 36
 batch_size: 16
 max_steps: 2000
+validate_every: 1000
 model:
   loops: 2

@@ -13,4 +13,5 @@ model:
 data:
   train_size: 8000
 optimizer:
+  lr: 3.0e-3
   decay: cosine

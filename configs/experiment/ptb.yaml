@@ -6,3 +6,9 @@ defaults:
   - override /schedule: latent_first
   - override /data: ptb
   - _self_
+
+# Packed text has no absolute positions. With them, and at the rate of `stories`, MDLM stays at the unigram.
+model:
+  learned_positions: false
+optimizer:
+  lr: 1.0e-3

@@ -6,3 +6,8 @@ defaults:
   - _self_
 
 p_prompt: 0.0
+# Packed text has no absolute positions. With them, and at the rate of `stories`, MDLM stays at the unigram.
+model:
+  learned_positions: false
+optimizer:
+  lr: 1.0e-3

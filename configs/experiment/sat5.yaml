@@ -10,6 +10,9 @@ defaults:
 
 seq_len: 256
 batch_size: 4
-max_steps: 1000
+max_steps: 800
+validate_every: 1000
 model:
   loops: 2
+validation:
+  limit: 64

@@ -7,5 +7,5 @@ size:
   heads: 4
   cond_dim: 32
 optimizer:
-  lr: 3.0e-3
+  lr: 1.0e-3
   warmup_steps: 50
