@@ -10,7 +10,7 @@ defaults:
 
 seq_len: 36
 batch_size: 16
-max_steps: 2000
+max_steps: 1500
 validate_every: 1000
 model:
   loops: 2

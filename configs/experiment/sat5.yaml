@@ -10,7 +10,7 @@ defaults:
 
 seq_len: 256
 batch_size: 4
-max_steps: 800
+max_steps: 600
 validate_every: 1000
 model:
   loops: 2
