@@ -72,11 +72,11 @@ def _measure(job: Job, model: LanguageModel, settings: Settings) -> Run:
     return run | {"data": split.info}
 
 
-def _report(runs: list[Run]) -> None:
+def _report(runs: list[Run], p_r: float) -> None:
     meanings = {
         "ppl_bound": "an upper bound on perplexity, comparable between models that share a tokenizer",
         "ppl_true": "of the source itself, which no model can beat",
-        "ppl_paper": "the paper's protocol: not a bound",
+        "ppl_paper": f"the paper's protocol, at p_r={p_r:g}: not a bound",
         "nll_joint_bound": "nats a token, of tokens and latents together; loose",
         "bits_per_byte": "of the first bound above",
     }
@@ -111,6 +111,6 @@ def _plot(job: Job, runs: list[Run]) -> None:
 
 def evaluate(job: Job, settings: Settings) -> list[Run]:
     runs = [entry | _measure(job, model, settings) for model, entry in job.models()]
-    _report(runs)
+    _report(runs, settings.p_r)
     _plot(job, runs)
     return runs

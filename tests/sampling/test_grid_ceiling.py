@@ -25,5 +25,7 @@ class PerfectMDLM(ExactDenoiser):
 
 @pytest.mark.parametrize(("steps", "valid"), [(4, 0.20), (8, 0.59), (16, 1.0)])
 def test_the_ceiling(steps, valid):
-    tokens = last_step(PerfectMDLM(make_process()), make_process(), blank(10_000, 16), steps=steps, reveal="even").tokens
+    tokens = last_step(
+        PerfectMDLM(make_process()), make_process(), blank(10_000, 16), steps=steps, reveal="even"
+    ).tokens
     assert (agreement(tokens).amax(1) == 16).float().mean().item() == pytest.approx(valid, abs=0.01)

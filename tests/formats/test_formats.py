@@ -1,0 +1,30 @@
+"""Files written by a release must open in every later one. Never regenerate them: add a file for a new format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ccdd
+from tests.support.runs import evaluate, stored, train
+
+HERE = Path(__file__).parent
+RECIPE = ("model=moedit", "data=grids", "size.width=8", "size.depth=1", "size.cond_dim=2", "optimizer.lr=0.03")
+
+
+def test_a_format_1_checkpoint_gives_the_same_samples_and_figures(tmp_path):
+    expected = json.loads((HERE / "format1.json").read_text())
+    assert ccdd.load(HERE / "format1.ckpt", device="cpu").generate(3, steps=4, guidance=1.5) == expected["samples"]
+    results = evaluate(HERE / "format1.ckpt", tmp_path, "task.limit=20", "device=cpu")
+    assert {key: results[key] for key in expected["figures"]} == pytest.approx(expected["figures"], rel=1e-4)
+
+
+def test_a_format_1_checkpoint_resumes(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(HERE / "format1.ckpt", tmp_path / "checkpoints/last.ckpt")
+    train(tmp_path, *RECIPE, "max_steps=8")
+    assert [stored(tmp_path, name)["optimizer_states"][0]["state"][0]["step"] for name in ("previous", "last")] == [
+        6,
+        8,
+    ]
