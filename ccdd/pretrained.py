@@ -1,74 +1,46 @@
-"""A trained model, loaded from its checkpoint alone."""
+"""A trained model, ours or an outside one, ready to write text."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from tqdm.auto import tqdm
 
-from ccdd.backbones.build import build_backbone
-from ccdd.checkpoint import find_checkpoint, read_checkpoint
+from ccdd.adapters.chat import Chat, Message
+from ccdd.adapters.opening import open_model
+from ccdd.adapters.origin import Loading, Origin, Quantize, Weights, locate
 from ccdd.devices import Precision, pick_device, uses_bf16
-from ccdd.errors import UserError, require
-from ccdd.sampling.canvas import Canvas
-from ccdd.sampling.generate import Sample, generate, window_starts
+from ccdd.diffusion.denoiser import Denoiser
+from ccdd.encoders.base import digest
+from ccdd.errors import require
+from ccdd.sampling.canvas import Canvas, Given
+from ccdd.sampling.generate import Observer, Sample, generate
+from ccdd.sampling.loop import Step
 from ccdd.sampling.rules import make_rule
 from ccdd.sampling.settings import Sampler
 from ccdd.spec import ModelSpec
+from ccdd.storage import fingerprint
 from ccdd.validation import validated
 
 log = logging.getLogger(__name__)
-Weights = Literal["auto", "ema", "raw"]
+ChatChoice = bool | Literal["auto"]
+INSTRUCTED = re.compile(r"instruct|chat|[-_]it\b|[-_]sft\b|LLaDA-1\.5", re.IGNORECASE)
+NEW_TOKENS = 128  # what an outside model writes, unless it is told
 
 
-class LanguageModel:
-    """What `ccdd.load` returns. `generate` is its public method."""
+class Model:
+    """A network and its spec, with the prompts that they take. A training run lends its own to callbacks as one."""
 
-    def __init__(self, path: Path, weights: Weights, device: torch.device, precision: Precision = "auto") -> None:
-        require(weights in ("auto", "ema", "raw"), f"weights is {weights!r}. Use auto, ema or raw.")
-        contents = read_checkpoint(path)
-        require(weights != "ema" or "ema" in contents, f"{path} was trained without EMA. Use weights=raw.")
-        self.path, self.device = path, device
-        self.spec = ModelSpec.from_state(contents["ccdd"]["model"])
-        self.config: dict[str, Any] = contents["ccdd"]["config"]
-        self.valid_key: str = contents["ccdd"]["valid_key"]
-        self.bf16 = uses_bf16(precision, device)
-        self.step: int = contents["global_step"]
-        self.weights = "ema" if weights != "raw" and "ema" in contents else "raw"
-        state = contents["ema" if self.weights == "ema" else "state_dict"]
-        with torch.random.fork_rng(devices=[]):  # loading a model must not move the caller's random numbers
-            self.denoiser = build_backbone(self.spec.architecture)
-        try:
-            self.denoiser.load_state_dict({key.removeprefix("denoiser."): value for key, value in state.items()})
-        except RuntimeError as error:
-            detail = " ".join(str(error).split())[:400]
-            raise UserError(f"The weights in {path} do not fit its architecture: {detail}") from error
-        self.denoiser.to(device).eval().requires_grad_(False)
+    def __init__(
+        self, path: str, denoiser: Denoiser, spec: ModelSpec, device: torch.device, bf16: bool, chat: Chat | None = None
+    ) -> None:
+        self.path, self.denoiser, self.spec, self.device, self.bf16 = path, denoiser, spec, device, bf16
+        self.chat = chat  # None: prompts are plain text
         self._warned: set[str] = set()
-
-    def generate(
-        self,
-        num_samples: int = 1,
-        steps: int | None = None,
-        guidance: float | None = None,
-        prompt: str | Sequence[str] | None = None,
-        *,
-        template: str | None = None,
-        length: int | None = None,
-        seed: int = 0,
-        batch_size: int = 64,
-        **options: Any,
-    ) -> list[str]:
-        """`num_samples` texts for each prompt, prompt included.
-
-        `options` are the other sampler settings of `ccdd sample`. Those left out are the checkpoint's own.
-        """
-        sampler = self.sampler(steps=steps, guidance=guidance, **options)
-        canvases = self.canvases(num_samples, prompt, template, length)
-        return [sample.text for sample in self.sample(canvases, sampler, seed, batch_size)]
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
@@ -84,9 +56,9 @@ class LanguageModel:
         if self.spec.process.decoding == "causal" and chosen.get("steps") != 0:
             chosen["steps"] = self.spec.seq_len  # a step for each position, whatever was asked
         sampler = validated(Sampler, {**asdict(self.spec.sampler), **chosen})
-        for name, rule in (("block_size", "block"), ("remask_rate", "remask")):
-            if name in chosen and sampler.reveal != rule:
-                self.warn(f"{name} acts only under reveal={rule}.")
+        for name, rules in (("block_size", ("block", "llada")), ("remask_rate", ("remask",))):
+            if name in chosen and sampler.reveal not in rules:
+                self.warn(f"{name} acts only under reveal={' or '.join(rules)}.")
                 sampler = replace(sampler, **{name: getattr(self.spec.sampler, name)})
         make_rule(sampler, self.spec.process)  # refuses a rule that this model cannot follow
         if sampler.guidance != 1 and not self.spec.is_joint:
@@ -95,26 +67,48 @@ class LanguageModel:
             self.warn(f"{self.path} was trained with p_drop=0, so guidance other than 1 uses an untrained branch.")
         return sampler
 
+    def opening(self, prompt: str, messages: Sequence[Message] = (), reply: str = "") -> Canvas:
+        """A prompt, with no room for its answer yet. A chat model gets `messages`, or the prompt as the user's turn."""
+        if self.chat is None or not (prompt or messages):
+            return Canvas.from_prompt(prompt, self.spec.tokenizer, separated=self.spec.layout == "pairs")
+        tokens = self.chat.encode(self.chat.render(messages or [Message("user", prompt)], reply))
+        return Canvas(tokens, [Given(0, len(tokens), f"{prompt}\n")], closing=0)
+
+    def with_room(self, opening: Canvas, new_tokens: int | None = None, length: int | None = None) -> Canvas:
+        """By default our models fill their window, and an outside one writes `NEW_TOKENS` if they fit."""
+        spec, count = self.spec, len(opening.tokens)
+        usual = min(count + NEW_TOKENS, spec.seq_len) if spec.is_outside else spec.seq_len
+        length = count + new_tokens if new_tokens else length or usual
+        canvas = opening.extended(length, spec.seq_len, spec.tokenizer.mask_id)
+        require(
+            length <= spec.seq_len or not spec.is_outside,
+            f"The prompt takes {count} tokens and its answer {length - count}, but {self.path} reads only "
+            f"{spec.seq_len}. Ask for fewer.",
+        )
+        return canvas
+
     def canvases(
         self,
         num_samples: int,
         prompt: str | Sequence[str] | None = None,
         template: str | None = None,
         length: int | None = None,
+        new_tokens: int | None = None,
     ) -> list[Canvas]:
-        spec, pairs = self.spec, self.spec.layout == "pairs"
-        require(num_samples >= 1, f"num_samples is {num_samples}. It must be at least 1.")
-        require(length is None or length >= 1, f"length is {length}. It must be at least 1.")
+        spec, causal = self.spec, self.spec.process.decoding == "causal"
+        for name, value in (("num_samples", num_samples), ("length", length), ("new_tokens", new_tokens)):
+            require(value is None or value >= 1, f"{name} is {value}. It must be at least 1.")
+        require(length is None or new_tokens is None, "length and new_tokens exclude each other. Give one.")
         if template is not None:
-            require(prompt is None and length is None, "A template fixes the text and its length. Drop the others.")
-            require(spec.process.decoding != "causal", "model=ar cannot see past a gap. Give it a prompt instead.")
+            others = prompt is not None or length or new_tokens
+            require(not others, "A template fixes the text and its length. Drop the others.")
+            require(not causal, "A causal model cannot see past a gap. Give it a prompt instead.")
             kinds = [Canvas.from_template(template, spec.tokenizer, spec.seq_len)]
         else:
             prompts = [prompt or ""] if prompt is None or isinstance(prompt, str) else prompt
             require(prompts, "The list of prompts is empty. Give at least one, or none at all.")
-            length = length or spec.seq_len
-            kinds = [Canvas.from_prompt(text, spec.tokenizer, spec.seq_len, length, pairs) for text in prompts]
-        unprepared = not pairs and spec.objective.p_prompt == 0 and spec.process.decoding != "causal"
+            kinds = [self.with_room(self.opening(text), new_tokens, length) for text in prompts]
+        unprepared = spec.layout in ("packed", "rows") and spec.objective.p_prompt == 0 and not causal
         if unprepared and any(canvas.given for canvas in kinds):
             self.warn(f"{self.path} was trained with p_prompt=0, so it has not seen clean text beside full noise.")
         return [canvas for canvas in kinds for _ in range(num_samples)]
@@ -127,21 +121,95 @@ class LanguageModel:
         batch_size: int,
         recorded: int = 0,
         progress: bool = False,
+        observers: Sequence[Observer] = (),
+        first_index: int = 0,
     ) -> list[Sample]:
         require(batch_size >= 1, f"batch_size is {batch_size}. It must be at least 1.")
-        windows = len(window_starts(max(len(canvas.tokens) for canvas in canvases), self.spec.seq_len))
-        total = -(-len(canvases) // batch_size) * windows * (sampler.steps + sampler.corrections)
-        bar = tqdm(desc="Sampling", total=total, unit="step", leave=False, disable=None if progress else True)
+        bar = tqdm(desc="Sampling", total=len(canvases), unit="sample", leave=False, disable=None if progress else True)
+        setting = (sampler, seed, batch_size, self.device, recorded, [*observers, _Progress(bar)], first_index)
+        samples = []
         with bar, self.autocast():
-            return list(
-                generate(
-                    self.denoiser, self.spec, canvases, sampler, seed, batch_size, self.device, recorded, bar.update
-                )
-            )
+            for sample in generate(self.denoiser, self.spec, canvases, *setting):
+                samples.append(sample)
+                bar.update()
+        return sorted(samples, key=lambda sample: sample.index)
+
+
+class _Progress(Observer):
+    def __init__(self, bar: Any) -> None:
+        self.bar = bar
+
+    def see(self, step: Step) -> None:
+        self.bar.set_postfix_str(f"step {step.number + 1}", refresh=False)
+        self.bar.update(0)
+
+
+class LanguageModel(Model):
+    """What `ccdd.load` returns. `generate` is its public method."""
+
+    def __init__(self, origin: Origin, loading: Loading, chat: ChatChoice = "auto") -> None:
+        require(chat in ("auto", True, False), f"chat is {chat!r}. Use auto, true or false.")
+        bf16 = uses_bf16(loading.precision, loading.device)
+        self.origin, self.loading, self.opened = origin, loading, (opened := open_model(origin, loading))
+        require(chat is not True or opened.chat, f"{origin.name} has no chat template. Leave out chat=true.")
+        # A base model's tokenizer often carries its instruct sibling's template, so the name has to decide.
+        instructed = INSTRUCTED.search(origin.name) if chat == "auto" else chat
+        if chat == "auto" and opened.chat is not None:
+            form = "go through its chat template (chat=false" if instructed else "are plain text (chat=true"
+            log.info(f"Prompts for {origin.name} {form} changes that).")
+        super().__init__(
+            origin.name,
+            cast(Denoiser, opened.denoiser),
+            opened.spec,
+            loading.device,
+            bf16,
+            opened.chat if instructed else None,
+        )
+        self.config, self.step, self.weights = opened.config, opened.step, opened.weights
+
+    def identity(self) -> str:
+        """Changes with the weights, and with all else about this model that changes what it writes."""
+        if self.spec.is_outside:
+            return fingerprint(self.origin.version(), self.loading.quantize, self.bf16, self.chat is not None)
+        return fingerprint(digest(self.opened.denoiser.parameters()), repr(self.spec.process), self.bf16)
+
+    def generate(
+        self,
+        num_samples: int = 1,
+        steps: int | None = None,
+        guidance: float | None = None,
+        prompt: str | Sequence[str] | None = None,
+        *,
+        template: str | None = None,
+        length: int | None = None,
+        new_tokens: int | None = None,
+        seed: int = 0,
+        batch_size: int = 64,
+        **options: Any,
+    ) -> list[str]:
+        """`num_samples` texts for each prompt, prompt included.
+
+        `options` are the other sampler settings of `ccdd sample`. Those left out are the checkpoint's own.
+        """
+        sampler = self.sampler(steps=steps, guidance=guidance, **options)
+        canvases = self.canvases(num_samples, prompt, template, length, new_tokens)
+        return [sample.text for sample in self.sample(canvases, sampler, seed, batch_size)]
 
 
 def load(
-    checkpoint: str | Path, *, weights: Weights = "auto", device: str = "auto", precision: Precision = "auto"
+    checkpoint: str | Path,
+    *,
+    weights: Weights = "auto",
+    device: str = "auto",
+    precision: Precision = "auto",
+    chat: ChatChoice = "auto",
+    device_map: str | None = None,
+    quantize: Quantize | None = None,
 ) -> LanguageModel:
-    """Load a run folder or a `.ckpt` file. `weights="auto"` takes the EMA weights if there are any."""
-    return LanguageModel(find_checkpoint(checkpoint), weights, pick_device(device), precision)
+    """Load a run folder, a `.ckpt` file, an exported or outside model's folder, or a hub id.
+
+    `weights="auto"` takes the EMA weights if there are any. The last three options are for outside models.
+    """
+    return LanguageModel(
+        locate(checkpoint), Loading(pick_device(device), weights, precision, device_map, quantize), chat
+    )

@@ -9,6 +9,7 @@ from ccdd.diffusion.objective import Objective
 from ccdd.diffusion.process import LatentMasking, Process
 from ccdd.diffusion.schedule import Schedule
 from ccdd.diffusion.tokens import TokenProcess
+from ccdd.sampling.canvas import Framing
 from ccdd.sampling.settings import Sampler
 
 
@@ -22,8 +23,14 @@ class ModelSpec:
     sampler: Sampler  # the recipe's own way to sample
     tokenizer: Tokenizer
     seq_len: int
-    layout: str  # how the training text was laid out: packed, rows or pairs
+    layout: str  # how the training text was laid out: packed, rows or pairs; `open` for an outside model
     encoder: dict[str, Any] | None  # an `Encoder.state()`
+    framing: Framing = Framing()  # noqa: RUF009
+
+    @property
+    def is_outside(self) -> bool:
+        """An outside model reads a text of any length up to `seq_len`. Ours always fill their window."""
+        return self.layout == "open"
 
     @property
     def is_joint(self) -> bool:
@@ -36,7 +43,8 @@ class ModelSpec:
     def state(self) -> dict[str, Any]:
         """Tensors and plain values."""
         records = {name: asdict(getattr(self, name)) for name in ("architecture", "process", "objective", "sampler")}
-        return {**vars(self), **records, "tokenizer": self.tokenizer.state()}
+        plain = {name: getattr(self, name) for name in ("name", "latent_masking", "seq_len", "layout", "encoder")}
+        return {**plain, **records, "tokenizer": self.tokenizer.state()}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "ModelSpec":

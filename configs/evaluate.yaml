@@ -3,13 +3,17 @@ defaults:
   - task: perplexity
   - data: null
 
-checkpoint: null  # a run folder, a .ckpt file, or a list of them; without `data`, each is scored on its own held-out text
+checkpoint: null  # a run folder, a .ckpt file, a model's folder, a hub id, or a list; without `data`, each has its own
 weights: auto  # ema, raw, or auto (ema if there is one)
 encoder:
   name: null  # where the checkpoint's encoder is now, if it has moved
+seq_len: null  # outside models: tokens in a row of text; null is their window, up to 1,024
 seed: 0
 batch_size: 32  # changes no figure, beyond rounding
 device: auto
 precision: auto  # auto (bf16-mixed where the GPU has it), bf16-mixed or 32-true
+chat: auto  # an outside model's chat template: true, false, or auto (when its name says instruct or chat)
+device_map: null  # outside models: auto spreads one over the GPUs
+quantize: null  # outside models: int4 or int8, through Quanto
 output_dir: null  # null is outputs/<task>-<hash of the settings>
 cache_dir: null  # null is $CCDD_CACHE, or ~/.cache/ccdd

@@ -1,4 +1,4 @@
-checkpoint: null  # a run folder or a .ckpt file
+checkpoint: null  # a run folder, a .ckpt file, an exported or outside model's folder, or a hub id
 weights: auto  # ema, raw, or auto (ema if there is one)
 num_samples: 4  # for each prompt
 prompt: null  # taken word for word
@@ -6,18 +6,22 @@ prompt_file: null  # a prompt on each line, or any file that data=text reads
 encoding: utf-8  # of prompt_file
 template: null  # text with gaps: "the {2} sat on {3}" asks for 2 tokens and then 3
 length: null  # tokens, the prompt's included; null is the model's window, and more slides it
+new_tokens: null  # in place of length: tokens after the prompt; an outside model writes 128 without either
 trajectory: false  # also write trajectory.html, which plays the denoising
 seed: 0
 batch_size: 64  # changes no draw, though rounding can tip a close one
 device: auto
 precision: auto  # auto (bf16-mixed where the GPU has it), bf16-mixed or 32-true
+chat: auto  # an outside model's chat template: true, false, or auto (when its name says instruct or chat)
+device_map: null  # outside models: auto spreads one over the GPUs
+quantize: null  # outside models: int4 or int8, through Quanto
 output_dir: null  # null is outputs/sample-<hash of the settings>
 
 # For these, null is the checkpoint's own setting.
 steps: null
 guidance: null  # 0 ignores the latent, 1 is the plain joint model, and any other value costs a second pass
 solver: null  # for the latents: ddpm or ddim
-reveal: null  # ancestral, even, random, confidence, margin, entropy, block or remask
+reveal: null  # ancestral, even, random, confidence, margin, entropy, block, remask, llada, dream or dream_*
 time_grid: null  # uniform, cosine, tokens (even on the token clock), or a power
 start_time: null  # below 1 skips the noisiest times
 temperature: null  # 0 is greedy
@@ -25,6 +29,6 @@ top_k: null
 top_p: null
 min_p: null
 eos_penalty: null  # subtracted from the end-of-text logit
-block_size: null  # reveal=block
+block_size: null  # reveal=block or llada
 remask_rate: null  # reveal=remask
 corrections: null  # noise=uniform or gidd: the most passes of self-correction

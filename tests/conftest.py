@@ -49,6 +49,31 @@ def gpt2(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return pretrained.save_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def llada(tmp_path_factory):
+    return pretrained.save_llada(tmp_path_factory.mktemp("llada"))
+
+
+@pytest.fixture(scope="session")
+def dream(tmp_path_factory):
+    return pretrained.save_dream(tmp_path_factory.mktemp("dream"))
+
+
+@pytest.fixture(scope="session")
+def modernbert(tmp_path_factory):
+    return pretrained.save_masked(tmp_path_factory.mktemp("modernbert"), "modernbert")
+
+
+@pytest.fixture(scope="session")
+def masked_roberta(tmp_path_factory):
+    return pretrained.save_masked(tmp_path_factory.mktemp("masked_roberta"), "roberta")
+
+
+@pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """The options for a small text file."""
     path = tmp_path_factory.mktemp("corpus") / "corpus.txt"

@@ -5,7 +5,8 @@ from typing import Literal
 
 from ccdd.errors import require
 
-BackboneKind = Literal["dit", "mmdit", "moedit", "ar", "looped"]
+BackboneKind = Literal["dit", "mmdit", "moedit", "ar", "looped", "outside"]
+IMPORTED_FORMS = ("tanh_gelu", "normed_input", "normed_output", "renormalised_routing")
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,15 @@ class Architecture:
     experts: int = 2  # MoEDiT
     active_experts: int = 1
     loops: int = 1  # looped: runs of the blocks in training
+    # The forms that imported weights need.
+    tanh_gelu: bool = False
+    normed_input: bool = False  # the latent passes a norm and adaLN before its linear layer
+    normed_output: bool = False  # the predicted latent passes a norm
+    renormalised_routing: bool = False  # the chosen experts' weights sum to 1
 
     def __post_init__(self) -> None:
         require(
-            self.width % (2 * self.heads) == 0,
+            self.kind == "outside" or self.width % (2 * self.heads) == 0,
             f"size.width={self.width} does not split into {self.heads} heads of even size. "
             "Make it a multiple of 2 × size.heads.",
         )

@@ -51,6 +51,11 @@ class Backbone(nn.Module, ABC):
                 self.latent_in.bias.mul_((self.latent_in.in_features / width) ** 0.5)
             self.latent_norm = AdaptiveNorm(width, cond_dim, gated=False)
             self.latent_out = zero_linear(width, self.latent_dim)
+        if architecture.normed_input:
+            self.latent_in_norm = AdaptiveNorm(self.latent_dim, cond_dim, gated=False)
+        self.latent_out_norm = (
+            nn.LayerNorm(self.latent_dim, bias=False) if architecture.normed_output else nn.Identity()
+        )
 
     @abstractmethod
     def make_block(self) -> nn.Module: ...
@@ -103,6 +108,8 @@ class Backbone(nn.Module, ABC):
             condition = condition + self.latent_clock(latent_clock)
             given = [latents, estimate][: 1 + self.self_conditioning]
             parts = [embedded.new_zeros(*tokens.shape, self.latent_dim) if part is None else part for part in given]
+            if self.architecture.normed_input:
+                parts[0] = self.latent_in_norm(parts[0], F.silu(condition))[0]
             projected = self.latent_in(torch.cat(parts, -1)).to(embedded.dtype) + positions
         cos, sin = rotary_tables(length, self.architecture.width // self.architecture.heads, tokens.device)
         context = Context(F.silu(condition), cos[start:], sin[start:], attention_mask, self.causal, cache)
@@ -119,7 +126,8 @@ class Backbone(nn.Module, ABC):
         predicted = routing = None
         if self.latent_dim:
             source = streams.tokens if streams.latents is None else streams.latents
-            predicted = self.latent_out(self.latent_norm(source, context.condition)[0]).to(embedded.dtype)
+            predicted = self.latent_out(self.latent_norm(source, context.condition)[0])
+            predicted = self.latent_out_norm(predicted.to(embedded.dtype))
         if routings:
             imbalances, loads = zip(*routings, strict=True)
             routing = Routing(torch.stack(imbalances).mean(0), torch.cat(loads))

@@ -14,7 +14,7 @@ class Block(nn.Module):
         super().__init__()
         width, cond_dim, dropout = architecture.width, architecture.cond_dim, architecture.dropout
         self.attention = Residual(Attention(width, architecture.heads), width, cond_dim, dropout)
-        self.mlp = Residual(MLP(width), width, cond_dim, dropout)
+        self.mlp = Residual(MLP(width, architecture.tanh_gelu), width, cond_dim, dropout)
 
     def forward(self, states: Tensor, context: Context) -> Tensor:
         return self.mlp(self.attention(states, context), context)

@@ -26,7 +26,7 @@ def chunk_rows(columns: int, device_type: str) -> int:
     return max(MIN_CHUNK_ROWS, CHUNK_ELEMENTS[device_type] // columns)
 
 
-def _chunks(hidden: Tensor, columns: int) -> Iterator[slice]:
+def chunks(hidden: Tensor, columns: int) -> Iterator[slice]:
     size = chunk_rows(columns, hidden.device.type)
     return (slice(start, start + size) for start in range(0, len(hidden), size))
 
@@ -42,7 +42,7 @@ class _ChunkedLoss(torch.autograd.Function):
         d_hidden, d_weight, d_bias = torch.empty_like(hidden), torch.zeros_like(weight), torch.zeros_like(bias)
         with torch.autocast(device, enabled=False):
             inputs, matrix, offset = hidden.to(dtype), weight.to(dtype), bias.to(dtype)
-            for rows in _chunks(hidden, len(weight)):
+            for rows in chunks(hidden, len(weight)):
                 loss, d_logits = loss_and_gradient(F.linear(inputs[rows], matrix, offset).to(weight.dtype), rows)
                 total += loss
                 d_bias += d_logits.sum(0)
@@ -61,7 +61,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 class VocabularyHead(nn.Module):
-    """Implements `ccdd.diffusion.denoiser.Head`. The mask id and the alignment columns are never predicted."""
+    """Implements `ccdd.diffusion.denoiser.TrainableHead`. The mask id and the alignment columns are never predicted."""
 
     banned: Tensor
 
@@ -69,7 +69,7 @@ class VocabularyHead(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(aligned(vocab_size), width))
         self.bias = nn.Parameter(torch.zeros(aligned(vocab_size)))
-        ids = torch.arange(aligned(vocab_size))
+        ids = torch.arange(aligned(vocab_size), device="cpu")  # also where the weights are made without storage
         self.register_buffer("banned", (ids == mask_id) | (ids >= vocab_size), persistent=False)
 
     def _offset(self) -> Tensor:
@@ -77,7 +77,7 @@ class VocabularyHead(nn.Module):
 
     def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
         offset = self._offset()
-        for rows in _chunks(hidden, len(offset)):
+        for rows in chunks(hidden, len(offset)):
             with torch.autocast(hidden.device.type, enabled=False):  # scores and draws deserve float32
                 logits = F.linear(hidden[rows].to(offset.dtype), self.weight, offset)
             yield rows, logits

@@ -55,10 +55,14 @@ class ClockEmbedding(nn.Module):
         super().__init__()
         self.mlp = nn.Sequential(nn.Linear(self.FEATURES, cond_dim), nn.SiLU(), nn.Linear(cond_dim, cond_dim))
 
+    @classmethod
+    def features(cls, time: Tensor) -> Tensor:
+        angles = time.float()[:, None] * _frequencies(cls.FEATURES // 2, time.device)
+        return torch.cat([angles.cos(), angles.sin()], -1)
+
     def forward(self, time: Tensor) -> Tensor:
-        angles = time.float()[:, None] * _frequencies(self.FEATURES // 2, time.device)
         with torch.autocast(time.device.type, enabled=False):  # bfloat16 would merge neighbouring times
-            return self.mlp(torch.cat([angles.cos(), angles.sin()], -1))
+            return self.mlp(self.features(time))
 
 
 class AdaptiveNorm(nn.Module):
@@ -122,13 +126,14 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, tanh_gelu: bool) -> None:
         super().__init__()
+        self.activation = nn.GELU("tanh" if tanh_gelu else "none")
         self.up = nn.Linear(width, MLP_RATIO * width)
         self.down = nn.Linear(MLP_RATIO * width, width)
 
     def forward(self, states: Tensor, context: Context | None = None) -> Tensor:
-        return self.down(F.gelu(self.up(states)))
+        return self.down(self.activation(self.up(states)))
 
 
 class Residual(nn.Module):

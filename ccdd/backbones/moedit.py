@@ -12,11 +12,12 @@ from ccdd.diffusion.denoiser import Routing
 
 
 class Experts(nn.Module):
-    def __init__(self, width: int, count: int, active: int) -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.active = active
+        width, count = architecture.width, architecture.experts
+        self.active, self.renormalised = architecture.active_experts, architecture.renormalised_routing
         self.router = nn.Linear(width, count, bias=False)
-        self.experts = nn.ModuleList(MLP(width) for _ in range(count))
+        self.experts = nn.ModuleList(MLP(width, architecture.tanh_gelu) for _ in range(count))
 
     def forward(self, states: Tensor, real: Tensor | None) -> tuple[Tensor, Routing]:
         with torch.autocast(states.device.type, enabled=False):
@@ -24,6 +25,8 @@ class Experts(nn.Module):
         # An expert's weight is its probability as it stands. Renormalised over a single expert it would always be
         # 1, and the router would get no gradient.
         weights, choices = shares.topk(self.active, -1)
+        if self.renormalised:
+            weights = weights / weights.sum(-1, keepdim=True)
         if self.active == len(self.experts):
             outputs = torch.stack([expert(states) for expert in self.experts], -2)
             mixed = (outputs * shares[..., None]).sum(-2)
@@ -56,7 +59,7 @@ class MoEBlock(nn.Module):
         self.attention_norm = AdaptiveNorm(width, cond_dim, streams=2)
         self.attention = Attention(width, architecture.heads)
         self.experts_norm = AdaptiveNorm(width, cond_dim, streams=2)
-        self.experts = Experts(width, architecture.experts, architecture.active_experts)
+        self.experts = Experts(architecture)
 
     def forward(self, states: Tensor, context: Context) -> tuple[Tensor, Routing]:
         """States are [B, 2, L, D]; the context covers 2L positions."""

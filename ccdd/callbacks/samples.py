@@ -8,22 +8,18 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from ccdd.sampling.canvas import Canvas
-from ccdd.sampling.generate import generate
 
 FILE = "training_samples.jsonl"
 
 
 class Samples(Callback):
-    """Every rank draws the same samples, as a sharded model needs all of them in each pass."""
-
     def __init__(self, folder: Path, canvases: list[Canvas]) -> None:
         self.path, self.canvases = folder / FILE, canvases
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        spec, step, count = pl_module.spec, trainer.global_step, len(self.canvases)
-        with pl_module.uncompiled(), trainer.precision_plugin.forward_context():
-            samples = generate(pl_module.denoiser, spec, self.canvases, spec.sampler, 0, count, pl_module.device)
-            texts = [sample.text for sample in samples]
+        with pl_module.lent() as model:
+            samples = model.sample(self.canvases, model.spec.sampler, 0, len(self.canvases))
+        texts, step = [sample.text for sample in samples], trainer.global_step
         if not trainer.is_global_zero:
             return
         with self.path.open("a", encoding="utf-8") as file:

@@ -30,7 +30,7 @@ NAMES = (
         "encoder.name",
         "tokenizer.name",
         "task.judge",
-        "task.outside",
+        "task.include_path",
     ),
     *(
         "data.train",

@@ -7,14 +7,12 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from ccdd.checkpoint import find_checkpoint
+from ccdd.adapters.origin import locate
 from ccdd.commands.config import group_options
-from ccdd.commands.outputs import output_folder, split_sampler
+from ccdd.commands.outputs import ModelOptions, output_folder, split_sampler
 from ccdd.data.sources import make_source
-from ccdd.devices import Precision, pick_device
 from ccdd.errors import require
 from ccdd.evaluation.task import Job, write_results
-from ccdd.pretrained import Weights
 from ccdd.storage import cache_root
 from ccdd.validation import validated
 
@@ -27,15 +25,10 @@ class EncoderLocation:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(ModelOptions):
     checkpoint: str | list[str] | None
-    weights: Weights
     encoder: EncoderLocation
-    seed: int
-    batch_size: PositiveInt
-    device: str
-    precision: Precision
-    output_dir: str | None
+    seq_len: PositiveInt | None
     cache_dir: str | None
     data: dict[str, Any] | None = None
 
@@ -43,8 +36,8 @@ class Settings:
 def run(config: dict[str, Any], chosen: list[str]) -> None:
     """A task is a module of `ccdd.evaluation` with a `Settings` dataclass and an `evaluate` function."""
     require(
-        config["checkpoint"] or config["task"].get("outside"),
-        "Say what to evaluate: checkpoint=<run folder or .ckpt file>, or a list of them.",
+        config["checkpoint"] or config["task"]["name"] == "speed",
+        "Say what to evaluate: checkpoint=<run folder, file or hub id>, or a list of them.",
     )
     sampler, others = split_sampler(config)
     options = dict(others.pop("task"))
@@ -58,14 +51,14 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     task_settings = validated(task.Settings, options)
     names = [settings.checkpoint] if isinstance(settings.checkpoint, str) else settings.checkpoint or []
     job = Job(
-        checkpoints={name: find_checkpoint(name) for name in names},
-        weights=settings.weights,
+        checkpoints={name: locate(name) for name in names},
+        loading=settings.loading(),
+        chat=settings.chat,
+        seq_len=settings.seq_len,
         data=settings.data and make_source(settings.data).settings(),
         encoder_name=settings.encoder.name,
         seed=settings.seed,
         batch_size=settings.batch_size,
-        device=pick_device(settings.device),
-        precision=settings.precision,
         cache=cache_root(settings.cache_dir),
         folder=output_folder(config, name),
     )

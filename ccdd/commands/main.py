@@ -1,4 +1,4 @@
-"""`ccdd train`, `ccdd sample` and `ccdd evaluate`. Nothing heavy is imported until the options have been read."""
+"""The `ccdd` command. Nothing heavy is imported until the options have been read."""
 
 import argparse
 import importlib
@@ -13,6 +13,7 @@ COMMANDS = {
     "train": "Train a model, or resume or fine-tune one.",
     "sample": "Generate text from a checkpoint.",
     "evaluate": "Measure one or more checkpoints.",
+    "export": "Write a checkpoint as a folder for sharing: safetensors, config, tokenizer and a model card.",
 }
 
 

@@ -1,12 +1,35 @@
-"""What `sample` and `evaluate` share."""
+"""What `sample`, `evaluate` and `export` share."""
 
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from pydantic import PositiveInt
+
+from ccdd.adapters.origin import Loading, Quantize, Weights
+from ccdd.devices import Precision, pick_device
 from ccdd.errors import require
+from ccdd.pretrained import ChatChoice
 from ccdd.sampling.settings import Sampler
 from ccdd.storage import fingerprint
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """How to open and run a checkpoint."""
+
+    weights: Weights
+    chat: ChatChoice
+    device_map: str | None
+    quantize: Quantize | None
+    device: str
+    precision: Precision
+    seed: int
+    batch_size: PositiveInt
+    output_dir: str | None
+
+    def loading(self) -> Loading:
+        return Loading(pick_device(self.device), self.weights, self.precision, self.device_map, self.quantize)
 
 
 def output_folder(config: dict[str, Any], name: str) -> Path:

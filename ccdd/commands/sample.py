@@ -5,14 +5,14 @@ import logging
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ccdd.commands.outputs import output_folder, split_sampler
+from ccdd.adapters.origin import locate
+from ccdd.commands.outputs import ModelOptions, output_folder, split_sampler
 from ccdd.data.sources import make_source
-from ccdd.devices import Precision
 from ccdd.errors import require
 from ccdd.evaluation.tables import printable
 from ccdd.evaluation.task import fresh_path
 from ccdd.evaluation.trajectory import write_trajectory
-from ccdd.pretrained import Weights, load
+from ccdd.pretrained import LanguageModel
 from ccdd.storage import cache_root, write_text
 from ccdd.validation import validated
 
@@ -21,21 +21,16 @@ SHOWN = 16  # samples on the terminal and on the trajectory page
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(ModelOptions):
     checkpoint: str
-    weights: Weights
     num_samples: int
     prompt: str | None
     prompt_file: str | None
     template: str | None
     length: int | None
+    new_tokens: int | None
     encoding: str
     trajectory: bool
-    seed: int
-    batch_size: int
-    device: str
-    precision: Precision
-    output_dir: str | None
 
 
 def _read_prompts(path: str, encoding: str) -> list[str]:
@@ -45,7 +40,9 @@ def _read_prompts(path: str, encoding: str) -> list[str]:
 
 
 def run(config: dict[str, Any], chosen: list[str]) -> None:
-    require(config["checkpoint"] is not None, "Say which model to sample from: checkpoint=<run folder or .ckpt file>.")
+    require(
+        config["checkpoint"] is not None, "Say which model to sample from: checkpoint=<run folder, file or hub id>."
+    )
     options, others = split_sampler(config)
     settings, folder = validated(Settings, others), output_folder(config, "sample")
     given = [name for name in ("prompt", "prompt_file", "template") if config[name] is not None]
@@ -54,12 +51,12 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         settings.prompt if settings.prompt_file is None else _read_prompts(settings.prompt_file, settings.encoding)
     )
 
-    model = load(settings.checkpoint, weights=settings.weights, device=settings.device, precision=settings.precision)
+    model = LanguageModel(locate(settings.checkpoint), settings.loading(), settings.chat)
     sampler = model.sampler(**options)
-    canvases = model.canvases(settings.num_samples, prompts, settings.template, settings.length)
+    canvases = model.canvases(settings.num_samples, prompts, settings.template, settings.length, settings.new_tokens)
     samples = model.sample(canvases, sampler, settings.seed, settings.batch_size, SHOWN * settings.trajectory, True)
 
-    origin = {"checkpoint": str(model.path), "step": model.step, "weights": model.weights, "seed": settings.seed}
+    origin = {"checkpoint": model.path, "step": model.step, "weights": model.weights, "chat": bool(model.chat)}
     lines = []
     for sample in samples:
         line: dict[str, Any] = {"text": sample.text, "nfe": sample.nfe, "index": sample.index}
@@ -79,4 +76,5 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     for sample in samples[:SHOWN]:
         print(f"[{sample.index}] {printable(sample.text.strip())}\n")
     passes = sum(sample.nfe for sample in samples) / len(samples)
-    log.info(f"{len(samples)} samples in {path}: {sampler.steps} steps, {passes:.1f} network passes each.")
+    steps = "" if model.spec.process.decoding == "causal" else f"{sampler.steps} steps, "
+    log.info(f"{len(samples)} samples in {path}: {steps}{passes:.1f} network passes each.")

@@ -10,6 +10,7 @@ from ccdd.checkpoint import FOLDER, LAST
 from ccdd.commands.config import read_settings
 from ccdd.data.sources import make_source
 from ccdd.devices import pick_device, process_device
+from ccdd.errors import require
 from ccdd.evaluation.tables import print_table
 from ccdd.pretrained import load
 from ccdd.spec import ModelSpec
@@ -19,6 +20,7 @@ from ccdd.training.changes import check_resume, identity, inherit
 from ccdd.training.dry_run import estimate
 from ccdd.training.folder import RunFolder, is_first_rank
 from ccdd.training.settings import TrainSettings
+from ccdd.training.start import start_from
 from ccdd.training.trainer import make_trainer, world_size
 from ccdd.validation import validated
 
@@ -49,6 +51,10 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         inherit(config, folder.stored["config"], read_settings("train", []), chosen)
     elif config["checkpoint"] is not None:
         parent = load(str(config["checkpoint"]), device="cpu")
+        require(
+            not parent.spec.is_outside,
+            f"{parent.path} is a transformers model. It can be sampled and evaluated here, but not trained.",
+        )
         inherit(config, parent.config, read_settings("train", []), chosen)
     source = make_source(config["data"])
     config["data"] = source.settings()
@@ -80,8 +86,7 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         settings, spec, encoder, device, {"config": config, "data_key": data.key, "valid_key": data.valid.key}
     )
     if parent is not None and not folder.stored:
-        module.denoiser.load_state_dict(parent.denoiser.state_dict())
-        log.info(f"Fine-tuning the {parent.weights} weights of {parent.path}.")
+        start_from(module.denoiser, parent)
     del parent
     cache = assemble.plan_cache(settings, data, encoder, device)
     if settings.dry_run:

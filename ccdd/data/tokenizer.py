@@ -12,6 +12,21 @@ from ccdd.errors import UserError, first_line, require
 from ccdd.storage import fingerprint
 
 
+def load_transformers_tokenizer(name: str, revision: str | None, fix: str, kind: str = "AutoTokenizer") -> Any:
+    """`kind` names a class of transformers, and `fix` ends each error message."""
+    import transformers
+
+    location = str(Path(name).expanduser()) if name.startswith("~") else name
+    try:
+        loaded = getattr(transformers, kind).from_pretrained(location, revision=revision, trust_remote_code=False)
+    except Exception as error:  # the hub, HTTP and parser errors share no base class
+        raise UserError(f"Cannot load the tokenizer of '{name}': {first_line(error)}\n{fix}") from error
+    require(hasattr(loaded, "backend_tokenizer"), f"The tokenizer of '{name}' has no tokenizer.json form. {fix}")
+    # From a folder without tokenizer files, transformers builds a vocabulary of special tokens alone.
+    require(len(loaded) > len(loaded.get_added_vocab()), f"'{name}' holds no tokenizer files. {fix}")
+    return loaded
+
+
 class Tokenizer:
     """A `tokenizers.Tokenizer` that adds nothing to a text and never finds a special token in one.
 
@@ -54,6 +69,7 @@ class Tokenizer:
         self.vocab_size: int = max(size, eos_id + 1)
         self.mask_id: int = mask_id
         self.eos_id: int = eos_id
+        self.ends: tuple[int, ...] = (eos_id,)  # what ends a text; a chat model has more, such as its end of turn
         self.pad_id: int = eos_id if pad_id is None else pad_id
         # GPT-2 names its end-of-text token as the unknown one, which its byte-level model never needs.
         self.unk_id: int | None = None if unk_id in (mask_id, eos_id) else unk_id
@@ -64,23 +80,15 @@ class Tokenizer:
     @classmethod
     def from_pretrained(cls, name: str, revision: str | None = None) -> "Tokenizer":
         """The tokenizer of a hub id or a folder. Loads no weights and runs no remote code."""
-        from transformers import AutoTokenizer
-
         fix = "Give a hub id that this machine can reach, a folder saved with save_pretrained, 'bpe' or 'chars'."
-        location = str(Path(name).expanduser()) if name.startswith("~") else name
-        try:
-            loaded = AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=False)
-        except Exception as error:  # the hub, HTTP and parser errors share no base class
-            raise UserError(f"Cannot load the tokenizer of '{name}': {first_line(error)}\n{fix}") from error
-        backend = getattr(loaded, "backend_tokenizer", None)
-        if backend is None:
-            raise UserError(f"The tokenizer of '{name}' has no tokenizer.json form. {fix}")
-        # From a folder without tokenizer files, transformers builds a vocabulary of special tokens alone.
-        require(len(loaded) > len(set(loaded.all_special_ids)), f"'{name}' holds no tokenizer files. {fix}")
+        return cls.from_transformers(load_transformers_tokenizer(name, revision, fix), name)
+
+    @classmethod
+    def from_transformers(cls, loaded: Any, name: str, mask_id: int | None = None) -> "Tokenizer":
         return cls(
-            backend,
+            loaded.backend_tokenizer,
             name,
-            mask_id=loaded.mask_token_id,
+            mask_id=loaded.mask_token_id if mask_id is None else mask_id,
             eos_id=loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id,
             pad_id=loaded.pad_token_id,
             unk_id=loaded.unk_token_id,
@@ -107,8 +115,9 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for two tokenizers whose ids mean the same."""
-        return fingerprint(self._vocabulary, self.mask_id, self.eos_id)
+        """Equal for two tokenizers whose ids mean the same, whether or not the mask has a spelling."""
+        spelled = {token: number for token, number in self._vocabulary.items() if number != self.mask_id}
+        return fingerprint(spelled, self.mask_id, self.eos_id)
 
     @cached_property
     def rules_fingerprint(self) -> str:

@@ -1,8 +1,9 @@
 """The one interface between a network and training, sampling and likelihood."""
 
 from collections.abc import Callable, Collection, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -17,6 +18,18 @@ class Cache:
     length: int = 0  # causal: the positions that it has seen
     attended: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # causal: each layer's keys and values
     states: Tensor | None = None  # looped: [B, L, D] after the last loop
+    outside: Any = None  # an outside causal model's own cache
+
+    def repeated(self, rows: int) -> "Cache":
+        """A causal cache of one sequence, as the start of `rows` sequences."""
+        attended = {
+            layer: (keys.expand(rows, -1, -1, -1), values.expand(rows, -1, -1, -1))
+            for layer, (keys, values) in self.attended.items()
+        }
+        outside = deepcopy(self.outside)
+        if outside is not None:
+            outside.batch_repeat_interleave(rows)
+        return Cache(self.length, attended, None, outside)
 
 
 class Routing(NamedTuple):
@@ -32,11 +45,13 @@ class Denoised(NamedTuple):
 
 
 class Head(Protocol):
-    """Linear in `hidden` [N, D], and applied a chunk of rows at a time so that N × V is never built."""
+    """Applied to `hidden` [N, D] a chunk of rows at a time, so that N × V is never built. A joint model's is linear."""
 
     def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Chunks of float32 logits, with their rows. The mask id has logit −∞."""
+        """Chunks of float32 logits, with their rows. The mask id has logit −∞, or no column."""
 
+
+class TrainableHead(Head, Protocol):
     def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """Σ weights · cross-entropy, differentiable."""
 
@@ -66,3 +81,8 @@ class Denoiser(Protocol):
         layers: Collection[int] = (),  # whose states to return
         cache: Cache | None = None,  # updated in place
     ) -> Denoised: ...
+
+
+class Trainable(Denoiser, Protocol):
+    @property
+    def head(self) -> TrainableHead: ...

@@ -37,10 +37,10 @@ def token_nats(
         t = torch.maximum(schedule.time_at(m), floor)
         latents = None if p_r is None else process.noisy_latents(clean, noisy, t, p_r, noise)
         hidden = model(noisy, latents, m, t, clean.attention_mask).hidden[where]
-        return _total(model.head, hidden, where, criterion, clean.tokens, noisy, m[:, None].expand_as(where))
+        return summed(model.head, hidden, where, criterion, clean.tokens, noisy, m[:, None].expand_as(where))
 
     if process.decoding != "diffusion":
-        return _total(model.head, process.predict_directly(model, clean), clean.scored, _cross_entropy, clean.tokens)
+        return summed(model.head, process.predict_directly(model, clean), clean.scored, cross_entropy, clean.tokens)
     if noising.masks_only:
         # Give each token a uniform reveal time. The k-th smallest is the clock at which k are masked, and for k
         # uniform on 1..n, n times their mean cross-entropy has the expectation of the m′/m-weighted integral.
@@ -48,7 +48,7 @@ def token_nats(
         times = noise.uniform("order", clean.scored.shape[1], dtype=torch.float64).masked_fill(~clean.scored, 1.0)
         m = torch.maximum(times.sort(1).values.gather(1, (quantile * count).long()[:, None])[:, 0], m_min)
         masked = clean.scored & (times <= m[:, None])
-        total = score(clean.tokens.masked_fill(masked, noising.mask_id), m, masked, _cross_entropy, noise)
+        total = score(clean.tokens.masked_fill(masked, noising.mask_id), m, masked, cross_entropy, noise)
         return count * total / masked.sum(1).clamp(min=1)
 
     def integrand(logits: Tensor, tokens: Tensor, noisy: Tensor, m: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def token_nats(
     return total
 
 
-def _total(head: Head, hidden: Tensor, where: Tensor, criterion: Callable[..., Tensor], *columns: Tensor) -> Tensor:
+def summed(head: Head, hidden: Tensor, where: Tensor, criterion: Callable[..., Tensor], *columns: Tensor) -> Tensor:
     """[B]: criterion(logits, *columns), summed over `where`. `hidden` holds those positions; the rest are [B, L]."""
     chosen, values = [column[where] for column in columns], hidden.new_zeros(len(hidden), dtype=torch.float64)
     for rows, logits in head.logits(hidden):
@@ -75,7 +75,7 @@ def _total(head: Head, hidden: Tensor, where: Tensor, criterion: Callable[..., T
     return values.new_zeros(where.shape).masked_scatter(where, values).sum(1)
 
 
-def _cross_entropy(logits: Tensor, tokens: Tensor, *_: Tensor) -> Tensor:
+def cross_entropy(logits: Tensor, tokens: Tensor, *_: Tensor) -> Tensor:
     return F.cross_entropy(logits, tokens, reduction="none")
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ccdd.diffusion.denoiser import Denoiser, Head, Routing
+from ccdd.diffusion.denoiser import Routing, Trainable, TrainableHead
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Clean, Process
 from ccdd.errors import require
@@ -46,7 +46,7 @@ class Objective:
         for name in ("gamma_disc", "gamma_cont", "gamma_balance"):
             require(getattr(self, name) >= 0, f"loss.{name} is {getattr(self, name)}. It cannot be negative.")
 
-    def __call__(self, model: Denoiser, process: Process, clean: Clean, noise: Noise, batch_size: int) -> Losses:
+    def __call__(self, model: Trainable, process: Process, clean: Clean, noise: Noise, batch_size: int) -> Losses:
         """`noise.index` holds each row's slot among the step's `batch_size`, over which times are stratified."""
         if process.decoding != "diffusion":
             targets = clean.tokens[clean.scored]
@@ -95,7 +95,7 @@ class Objective:
         return ((t if self.latent_weight == "inverse_snr" else 1) / (1 - t)).clamp(max=MAX_LATENT_WEIGHT)
 
     def _token_loss(
-        self, head: Head, process: Process, clean: Clean, tokens: Tensor, hidden: Tensor, t: Tensor, m: Tensor
+        self, head: TrainableHead, process: Process, clean: Clean, tokens: Tensor, hidden: Tensor, t: Tensor, m: Tensor
     ) -> tuple[Tensor, int]:
         noising = process.tokens
         needed = clean.scored & (tokens == noising.mask_id) if noising.masks_only else clean.scored

@@ -67,6 +67,8 @@ def restore_encoder(state: dict[str, Any], tokenizer: Tokenizer, name: str | Non
         return LookupEncoder(state["table"])
     name = name or state["name"]
     revision = state["revision"] if name == state["name"] else None
+    if state["weights"] is None:  # an imported model, which recorded no hash and cut its targets short
+        return ContextualEncoder(name, revision, state["layer"], state["dim"], tokenizer)
     encoder = ContextualEncoder(name, revision, state["layer"], state["matrix"].shape[1], tokenizer)
     require(
         encoder.weights == state["weights"],

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from ccdd.checkpoint import read_checkpoint
 from ccdd.errors import require
@@ -28,11 +29,13 @@ def speedup(curve: dict[str, list], target: float, target_step: int) -> float | 
 def evaluate(job: Job, settings: Settings) -> list[Run]:
     runs: list[Run] = []
     require(
-        job.data is None and job.weights == "auto",
+        job.data is None and job.loading.weights == "auto",
         "task=curves reads what each run logged, so `data` and `weights` cannot apply. Leave them out.",
     )
     setups, protocols = set(), set()
-    for name, path in job.checkpoints.items():
+    for name, origin in job.checkpoints.items():
+        require(origin.kind == "ckpt", f"{name} is not a run folder, so it has no curve.")
+        path = Path(origin.name)
         folder = path.absolute().parent.parent
         stored, history = read_checkpoint(path)["ccdd"], read_history(folder)
         spec, config = ModelSpec.from_state(stored["model"]), stored["config"]

@@ -3,25 +3,37 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
-from torch.nn.utils.rnn import pad_sequence
 
-from ccdd.errors import require
-from ccdd.evaluation.outside import load_causal
+from ccdd.adapters.origin import Loading, locate
+from ccdd.diffusion.likelihood import cross_entropy, summed
+from ccdd.diffusion.process import Clean
+from ccdd.errors import UserError, require
+from ccdd.pretrained import LanguageModel
+from ccdd.sampling.generate import padded
 
-PASS_TOKENS = 1024  # the judge builds its own logits, so a pass holds no more positions than this
+WINDOW = 1024  # at most, with the start token
+PASS_TOKENS = 4096
 
 
 class Judge:
     def __init__(self, name: str, device: torch.device) -> None:
         fix = "Set task.judge to a causal language model's hub id or folder, or to null to go without gen_ppl."
-        self.tokenizer, self.model = load_causal(name, device, torch.float32, fix)
-        self.device = device
-        self.start = next(
-            (i for i in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if i is not None), None
-        )
-        require(self.start is not None, f"The judge {name!r} has no token to start a text with. {fix}")
-        self.window = min(getattr(self.model.config, "max_position_embeddings", PASS_TOKENS), PASS_TOKENS)
+        try:
+            self.model = LanguageModel(locate(name), Loading(device, precision="32-true"), chat=False)
+        except UserError as error:
+            raise UserError(f"{error}\n{fix}") from error
+        spec = self.model.spec
+        require(spec.name == "causal", f"The judge {name!r} is not a causal model of transformers. {fix}")
+        self.start, self.window = spec.framing.opening(first_is_given=False), min(spec.seq_len, WINDOW)
+
+    def _nats(self, windows: list[tuple[int, list[int], int]]) -> list[float]:
+        model = self.model
+        tokens, real = padded([ids for _, ids, _ in windows], 0, model.device)
+        contexts = tokens.new_tensor([context for _, _, context in windows])
+        scored = torch.arange(tokens.shape[1], device=model.device) >= contexts[:, None]
+        clean = Clean(tokens, scored if real is None else scored & real, real)
+        hidden = model.spec.process.predict_directly(model.denoiser, clean)
+        return summed(model.denoiser.head, hidden, clean.scored, cross_entropy, tokens).tolist()
 
     def score(self, texts: Sequence[str], prompts: Sequence[str]) -> list[tuple[float, int]]:
         """Each text's nats and its number of the judge's tokens, without those of the prompt that it begins with.
@@ -31,11 +43,8 @@ class Judge:
         """
         windows = []  # (text, ids, how many of them are only context)
         for number, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):
-            encoded = self.tokenizer(
-                text, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True, verbose=False
-            )
-            ids = [self.start, *encoded["input_ids"]]
-            done = 1 + sum(end <= len(prompt) for _, end in encoded["offset_mapping"] if prompt)
+            ids, offsets = self.model.spec.tokenizer.encode_with_offsets(text)
+            ids, done = self.start + ids, len(self.start) + sum(end <= len(prompt) for _, end in offsets if prompt)
             while done < len(ids):
                 begin = max(0, min(done - self.window // 2, len(ids) - self.window))
                 windows.append((number, ids[begin : begin + self.window], done - begin))
@@ -44,10 +53,6 @@ class Judge:
         windows.sort(key=lambda window: len(window[1]))
         while windows:
             group = [windows.pop() for _ in range(min(len(windows), PASS_TOKENS // len(windows[-1][1])))]
-            # Padding comes last, where a causal model's earlier positions cannot see it.
-            tokens = pad_sequence([torch.tensor(ids) for _, ids, _ in group], batch_first=True).to(self.device)
-            logits = self.model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
-            for (number, ids, context), row, scored in zip(group, tokens, logits, strict=True):
-                nats = F.cross_entropy(scored[context - 1 : len(ids) - 1], row[context : len(ids)], reduction="sum")
-                scores[number] = (scores[number][0] + float(nats), scores[number][1] + len(ids) - context)
+            for (number, ids, context), nats in zip(group, self._nats(group), strict=True):
+                scores[number] = (scores[number][0] + nats, scores[number][1] + len(ids) - context)
         return scores

@@ -1,11 +1,13 @@
 """`task=layers`: held-out token loss against latent loss, for runs whose targets come from different encoder layers."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from pydantic import PositiveInt
 
 from ccdd.data.loaders import evaluation_batches
+from ccdd.diffusion.denoiser import Trainable
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.objective import Objective
 from ccdd.encoders.build import restore_encoder
@@ -29,7 +31,7 @@ class Settings:
 def _measure(job: Job, model: LanguageModel, limit: int | None) -> Run:
     spec = model.spec
     if spec.encoder is None:
-        raise UserError(f"{model.path} is {spec.name}, which has no latent. task=layers compares joint models.")
+        raise UserError(f"{model.path} is {spec.name}, which has no latent targets. task=layers compares joint models.")
     encoder, (_, split) = restore_encoder(spec.encoder, spec.tokenizer, job.encoder_name), job.held_out(model)
     encoder.to(job.device)
     rows, totals = min(limit or len(split), len(split)), torch.zeros(4, dtype=torch.float64)
@@ -37,7 +39,7 @@ def _measure(job: Job, model: LanguageModel, limit: int | None) -> Run:
         batch = batch.to(job.device)
         with model.autocast():
             clean, noise = clean_batch(batch, spec, encoder), Noise(batch.index, ("layers", job.seed))
-            losses = YARDSTICK(model.denoiser, spec.process, clean, noise, rows)
+            losses = YARDSTICK(cast(Trainable, model.denoiser), spec.process, clean, noise, rows)
         totals += torch.tensor([float(losses.tokens), losses.head_rows, float(losses.latents), int(batch.real.sum())])
     return {
         "layer": spec.encoder.get("layer"),

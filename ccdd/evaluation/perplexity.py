@@ -74,7 +74,7 @@ def _measure(job: Job, model: LanguageModel, settings: Settings) -> Run:
 
 def _report(runs: list[Run], p_r: float) -> None:
     meanings = {
-        "ppl_bound": "an upper bound on perplexity, comparable between models that share a tokenizer",
+        "ppl_bound": "an upper bound, exact for a causal model; comparable between models that share a tokenizer",
         "ppl_true": "of the source itself, which no model can beat",
         "ppl_paper": f"the paper's protocol, at p_r={p_r:g}: not a bound",
         "nll_joint_bound": "nats a token, of tokens and latents together; loose",
@@ -86,7 +86,8 @@ def _report(runs: list[Run], p_r: float) -> None:
             for name, meaning in meanings.items()
             if run.get(name) is not None
         ]
-        title = f"{run['checkpoint']}: step {run['step']}, {run['weights']} weights, {run['tokens']:,} tokens"
+        trained = "" if run["step"] is None else f"step {run['step']}, {run['weights']} weights, "
+        title = f"{run['checkpoint']}: {trained}{run['tokens']:,} tokens"
         print_table(f"{title} of {run['data']['source']}", ["figure", "value ± standard error", "meaning"], rows)
 
 

@@ -6,17 +6,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from matplotlib.ticker import ScalarFormatter
 from pydantic import NonNegativeInt, PositiveInt
 from tqdm.auto import tqdm
 
 from ccdd.data.sources import make_source
-from ccdd.devices import uses_bf16
 from ccdd.errors import UserError, require
-from ccdd.evaluation.outside import load_causal
 from ccdd.evaluation.plots import error_bars, panels, plain, save
-from ccdd.evaluation.solving import Answer, ask, few_shot_prompt, solve
+from ccdd.evaluation.solving import Answer, Lesson, solve
 from ccdd.evaluation.tables import print_table
 from ccdd.evaluation.task import Job, Run, axis
 from ccdd.metrics.quality import proportion
@@ -32,18 +29,29 @@ log = logging.getLogger(__name__)
 class Settings:
     split: Literal["test", "valid"]
     limit: PositiveInt | None
-    outside: str | None
     shots: NonNegativeInt
     sampler: dict[str, Any]
 
 
-def _puzzle_source(settings: dict[str, Any] | None) -> PuzzleSource:
+def puzzle_source(settings: dict[str, Any] | None) -> PuzzleSource:
     source = None if settings is None else make_source(settings)
     if not isinstance(source, PuzzleSource):
         raise UserError(
-            "task=puzzles needs puzzles: a checkpoint that was trained on some, or a choice such as data=sat5."
+            "This task needs puzzles: a checkpoint that was trained on some, or a choice such as data=sat5."
         )
     return source
+
+
+def unseen(model: LanguageModel, source: PuzzleSource, problems: list[Problem]) -> list[Problem]:
+    """A source keeps its own test problems out of training. Any others have to be checked."""
+    own = model.config.get("data") or {}
+    if own.get("kind") != source.kind or own["puzzle"] != source.puzzle or source.settings() == own:
+        return problems
+    seen = puzzle_source(own).seen(problems)
+    require(not all(seen), f"{model.path} was trained on every one of these problems. Give it others.")
+    if any(seen):
+        log.warning(f"{model.path} was trained on {sum(seen)} of these problems, so they are left out.")
+    return [problem for problem, old in zip(problems, seen, strict=True) if not old]
 
 
 class _Grader:
@@ -77,54 +85,37 @@ class _Grader:
             run["nfe"][key] = passes / count
         return run | {"problems": count, "data": source.settings() | {"split": self.settings.split}}
 
-    def checkpoint(self, model: LanguageModel, name: str) -> Run:
-        job, spec, own = self.job, model.spec, model.config["data"]
-        require(spec.layout == "pairs", f"{name} was not trained on prompts and answers. Fine-tune it on the puzzle.")
-        samplers = {steps: model.sampler(**{**self.settings.sampler, "steps": steps}) for steps in self.steps}
-        source = _puzzle_source(job.data or own)
-        problems, left_out = source.problems(self.settings.split)[: self.settings.limit], 0
-        # A source keeps its own test problems out of training. Any others have to be checked.
-        if own["kind"] == source.kind and own["puzzle"] == source.puzzle and source.settings() != own:
-            seen = _puzzle_source(own).seen(problems)
-            problems, left_out = [problem for problem, old in zip(problems, seen, strict=True) if not old], sum(seen)
-            require(problems, f"{name} was trained on every one of these problems. Give it others.")
-            if left_out:
-                log.warning(f"{name} was trained on {left_out} of these problems, so they are left out.")
+    def run(self, model: LanguageModel, name: str) -> Run:
+        job, settings, outside = self.job, self.settings, model.spec.is_outside
+        require(
+            outside or model.spec.layout == "pairs",
+            f"{name} was not trained on prompts and answers. Fine-tune it on the puzzle.",
+        )
+        require(
+            not outside or settings.split == "test",
+            "An outside model's examples are the validation problems. Use task.split=test.",
+        )
+        options = settings.sampler | ({"temperature": settings.sampler["temperature"] or 0.0} if outside else {})
+        samplers = {steps: model.sampler(**{**options, "steps": steps}) for steps in self.steps}
+        source = puzzle_source(job.data or model.config.get("data"))
+        given = source.problems(settings.split)[: settings.limit]
+        problems, lesson = unseen(model, source, given), Lesson.of(source, settings.shots) if outside else None
         prompts = [problem.prompt for problem in problems]
-        with model.autocast():  # model=ar has one sampler for all step counts
-            answers = {
-                sampler: solve(model.denoiser, spec, prompts, sampler, job.seed, job.batch_size, job.device)
-                for sampler in tqdm(dict.fromkeys(samplers.values()), name, leave=False, disable=None)
-            }
+        answers = {  # a causal model has one sampler for all step counts
+            sampler: solve(model, prompts, sampler, job.seed, job.batch_size, lesson)
+            for sampler in tqdm(dict.fromkeys(samplers.values()), name, leave=False, disable=None)
+        }
         run = self._grade(name, source, problems, {steps: answers[sampler] for steps, sampler in samplers.items()})
         sampler = {key: value for key, value in asdict(samplers[self.steps[0]]).items() if key != "steps"}
-        return run | {"left_out": left_out, "sampler": sampler}
-
-    def outside(self, name: str, data: dict[str, Any] | None) -> Run:
-        job, settings, source = self.job, self.settings, _puzzle_source(data)
-        require(
-            settings.split == "test", "An outside model's examples are the validation problems. Use task.split=test."
-        )
-        dtype = torch.bfloat16 if uses_bf16(job.precision, job.device) else torch.float32
-        tokenizer, model = load_causal(
-            name, job.device, dtype, "Set task.outside to a causal model's hub id or folder."
-        )
-        examples, problems = source.problems("valid"), source.problems("test")[: settings.limit]
-        require(settings.shots <= len(examples), f"task.shots={settings.shots} needs a larger data.valid_size.")
-        room = 8 + max(len(example.answer) for example in examples)  # at worst a token for each character
-        shots = examples[: settings.shots]
-        texts = [few_shot_prompt(tokenizer, source.rules.instruction, shots, problem.prompt) for problem in problems]
-        starts = tqdm(range(0, len(texts), job.batch_size), name, leave=False, disable=None)
-        answers = [answer for i in starts for answer in ask(tokenizer, model, texts[i : i + job.batch_size], room)]
-        run = self._grade(name, source, problems, dict.fromkeys(self.steps, answers))
-        return {"checkpoint": name, "model": "outside", "shots": settings.shots} | run
+        shots = {"shots": settings.shots} if outside else {}
+        return run | {"left_out": len(given) - len(problems), "sampler": sampler, **shots}
 
 
 def _report(runs: list[Run], path: Path) -> None:
     rows = []
     figure, (panel,) = panels(1, width=6.5)
     for run in runs:
-        stepless = run["model"] in ("ar", "outside")
+        stepless = run["model"] in ("ar", "causal")
         for steps, accuracy in list(run["accuracy"].items())[: 1 if stepless else None]:
             (low, high), theirs = run["accuracy_ci"][steps], run["accuracy_their_grader"][steps]
             scores = [f"{accuracy:.1%}", f"{low:.1%} to {high:.1%}", "-" if theirs is None else f"{theirs:.1%}"]
@@ -146,12 +137,8 @@ def _report(runs: list[Run], path: Path) -> None:
 
 
 def evaluate(job: Job, settings: Settings) -> list[Run]:
-    grader, runs = _Grader(job, settings), []
-    for model, entry in job.models():
-        runs.append(entry | grader.checkpoint(model, entry["checkpoint"]))
-    if settings.outside is not None:
-        first = {key: value for key, value in runs[0]["data"].items() if key != "split"} if runs else None
-        runs.append(grader.outside(settings.outside, job.data or first))
+    grader = _Grader(job, settings)
+    runs = [entry | grader.run(model, entry["checkpoint"]) for model, entry in job.models()]
     write_text(job.new_file("predictions.jsonl"), "".join(json.dumps(row) + "\n" for row in grader.predictions))
     _report(runs, job.new_file("puzzles.png"))
     return runs

@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 
 from ccdd import __version__
 from ccdd.devices import device_name
-from ccdd.encoders.base import digest
 from ccdd.evaluation.judge import Judge
 from ccdd.evaluation.sweep_report import plot_sweep, print_sweep
 from ccdd.evaluation.task import Job, Run, axis
@@ -90,15 +89,15 @@ class _Sweep:
     def run(self, model: LanguageModel) -> Run:
         job, spec, count = self.job, model.spec, self.settings.num_samples
         samplers, (source, split) = _samplers(model, self.settings.sampler), job.held_out(model)
-        language = source.language(spec.seq_len)
+        language = source.language(job.row_length(model))
         judged = self.settings.judge is not None and source.default_tokenizer != "chars"  # digits are not English
         # Real text goes first, so a judge that cannot be loaded fails before anything is sampled.
         held_out = held_out_samples(split, spec.tokenizer, count)
         texts, _ = self._cell(["real", split.key], lambda: held_out, judged)
         real = summarise([texts], language, judged)
         del real["nfe"]
-        setup = [model.bf16, device_name(job.device), job.batch_size]  # these move the seconds
-        weights = [digest(model.denoiser.parameters()), repr(spec.process), split.key, *setup]
+        setup = [device_name(job.device), job.batch_size]  # these move the seconds
+        weights = [model.identity(), split.key, *setup]
 
         cells, canvases = [], canvases_like(held_out, count)
         for sampler in tqdm(samplers, "Sweeping", unit="cell", leave=False, disable=None):

@@ -13,49 +13,73 @@ from typing import Any
 import torch
 
 from ccdd import __version__
+from ccdd.adapters.origin import Loading, Origin
 from ccdd.data.prepare import prepare
 from ccdd.data.sources import Source, make_source
 from ccdd.data.store import Split
-from ccdd.devices import Precision, device_name, uses_bf16
+from ccdd.devices import device_name, uses_bf16
 from ccdd.errors import UserError, require
-from ccdd.pretrained import LanguageModel, Weights
+from ccdd.pretrained import ChatChoice, LanguageModel
 from ccdd.storage import set_aside, write_text
 
 log = logging.getLogger(__name__)
 RESULTS_FORMAT = 1
+OUTSIDE_ROW = 1024
 Run = dict[str, Any]  # one checkpoint's entry in results.json
 
 
 @dataclass(frozen=True)
 class Job:
-    checkpoints: dict[str, Path]  # as the user named it → its file
-    weights: Weights
+    checkpoints: dict[str, Origin]  # by the name that the user gave
+    loading: Loading
+    chat: ChatChoice
+    seq_len: int | None  # for outside models
     data: dict[str, Any] | None  # None: each checkpoint's own
     encoder_name: str | None  # where the checkpoint's encoder is now, if it has moved
     seed: int
     batch_size: int
-    device: torch.device
-    precision: Precision
     cache: Path
     folder: Path
 
+    @property
+    def device(self) -> torch.device:
+        return self.loading.device
+
     def models(self) -> Iterator[tuple[LanguageModel, Run]]:
         """One at a time, each with the start of its entry."""
-        for name, path in self.checkpoints.items():
-            model = LanguageModel(path, self.weights, self.device, self.precision)
-            yield model, {"checkpoint": name, "model": model.spec.name, "step": model.step, "weights": model.weights}
+        for name, origin in self.checkpoints.items():
+            model = LanguageModel(origin, self.loading, self.chat)
+            entry = {"checkpoint": name, "model": model.spec.name, "step": model.step, "weights": model.weights}
+            yield model, entry | ({"chat": bool(model.chat)} if model.spec.is_outside else {})
+            vars(model).clear()  # the caller still holds it, and the next one needs its memory
+
+    def data_of(self, model: LanguageModel) -> dict[str, Any]:
+        data = self.data or model.config.get("data")
+        if data is None:
+            raise UserError(f"{model.path} has no data of its own. Give some, such as data=text data.valid=FILE.")
+        return data
+
+    def row_length(self, model: LanguageModel) -> int:
+        window = model.spec.seq_len
+        length = self.seq_len or (min(window, OUTSIDE_ROW) if model.spec.is_outside else window)
+        require(length <= window, f"seq_len is {length}, but {model.path} reads only {window} tokens. Lower it.")
+        require(
+            length == window or model.spec.is_outside,
+            f"{model.path} always reads its own window of {window} tokens. Leave out seq_len, or make it that.",
+        )
+        return length
 
     def held_out(self, model: LanguageModel) -> tuple[Source, Split]:
-        source = make_source(self.data or model.config["data"])
+        source, length = make_source(self.data_of(model)), self.row_length(model)
         try:
-            split = prepare(source, "valid", model.spec.tokenizer, model.spec.seq_len, self.cache)
+            split = prepare(source, "valid", model.spec.tokenizer, length, self.cache)
         except UserError as error:
             if self.data is not None:
                 raise
             raise UserError(
                 f"{error}\nThat is the checkpoint's own data. To use other text, add data=text data.valid=FILE."
             ) from error
-        if self.data is None and split.key != model.valid_key:
+        if self.data is None and split.key != model.opened.valid_key:
             model.warn(f"The held-out text of {model.path} has changed since training, and may now hold trained text.")
         return source, split
 
@@ -94,7 +118,7 @@ def write_results(job: Job, config: dict[str, Any], runs: list[Run]) -> Path:
         "task": config["task"]["name"],
         "seed": job.seed,
         "device": device_name(job.device),
-        "precision": "bf16-mixed" if uses_bf16(job.precision, job.device) else "32-true",
+        "precision": "bf16-mixed" if uses_bf16(job.loading.precision, job.device) else "32-true",
         "settings": config,
         "versions": {"ccdd": __version__, "python": platform.python_version(), **packages},
         "runs": runs,

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics import Metric
 
@@ -14,14 +15,30 @@ from ccdd.diffusion.noise import GOLDEN_RATIO, Noise
 from ccdd.diffusion.process import Clean
 from ccdd.encoders.base import Encoder
 from ccdd.errors import require
+from ccdd.sampling.canvas import Framing
 from ccdd.spec import ModelSpec
 
 GROUPS = 20
 
 
+def framed(clean: Clean, framing: Framing) -> Clean:
+    """With an outside model's special tokens around each row. They are never noised or scored."""
+    opening = framing.opening(first_is_given=False)
+    room = (len(opening), len(framing.after))
+    real = torch.ones_like(clean.scored) if clean.attention_mask is None else clean.attention_mask
+    ends, tokens = real.sum(1, keepdim=True) + len(opening), F.pad(clean.tokens, room)
+    tokens[:, : len(opening)] = tokens.new_tensor(opening)
+    for offset, token in enumerate(framing.after):
+        tokens.scatter_(1, ends + offset, token)
+    real = torch.arange(tokens.shape[1], device=tokens.device) < ends + len(framing.after)
+    return Clean(tokens, F.pad(clean.scored, room), None if clean.attention_mask is None else real)
+
+
 def clean_batch(batch: Batch, spec: ModelSpec, encoder: Encoder | None) -> Clean:
     """The batch with its targets: from the cache if they came with it, else from one encoder pass."""
     mask = batch.attention_mask
+    if spec.is_outside:
+        return framed(Clean(batch.tokens, batch.scored, mask), spec.framing)
     if encoder is None:
         return Clean(batch.tokens, batch.scored, mask)
     latents = encoder(batch.tokens, mask) if batch.latents is None else batch.latents.float()
@@ -99,7 +116,8 @@ class Likelihoods(nn.Module):
 
     @torch.no_grad()
     def update(self, model: Denoiser, batch: Batch) -> None:
-        clean, draws = clean_batch(batch, self.spec, self.encoder), self.settings.draws
+        clean = clean_batch(batch, self.spec, self.encoder)
+        draws = self.settings.draws if self.spec.process.decoding == "diffusion" else 1  # the others are exact
         noise = Noise(batch.index, ("likelihood", self.seed))
         # Levels are spread over a row's draws, and over the rows of its group.
         group = batch.index % GROUPS

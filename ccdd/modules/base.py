@@ -1,6 +1,7 @@
 """The LightningModule that every model shares."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -21,6 +22,7 @@ from ccdd.diffusion.process import Decoding
 from ccdd.encoders.base import Encoder
 from ccdd.metrics.likelihood import Likelihoods, LikelihoodSettings, clean_batch
 from ccdd.modules.optimizer import OptimizerSettings
+from ccdd.pretrained import Model
 from ccdd.spec import ModelSpec
 
 
@@ -124,6 +126,12 @@ class DiffusionModule(LightningModule):
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         with self.uncompiled():
             self.likelihoods.update(self.denoiser, batch)
+
+    @contextmanager
+    def lent(self) -> Iterator[Model]:
+        """The network as a callback may use it. Every rank must make the same passes, as a sharded one needs all."""
+        with self.uncompiled():
+            yield Model("this run", self.denoiser, self.spec, self.device, self.trainer.precision == "bf16-mixed")
 
     def uncompiled(self) -> AbstractContextManager:
         """Validation and sampling are brief and vary in shape, so compiling for them costs more than it saves."""

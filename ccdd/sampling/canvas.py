@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ccdd.data.tokenizer import Tokenizer
@@ -17,12 +17,24 @@ class Given(NamedTuple):
     text: str
 
 
+class Framing(NamedTuple):
+    """The special tokens that an outside model expects around a text. Ours expect none."""
+
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    start: tuple[int, ...] = ()  # for a model that cannot predict its first position, if nothing else stands there
+
+    def opening(self, first_is_given: bool) -> list[int]:
+        return list(self.before or (() if first_is_given else self.start))
+
+
 @dataclass(frozen=True)
 class Canvas:
     """A sample before it is drawn: the tokens that are wanted, with masks where the model is to write."""
 
     tokens: list[int]
     given: list[Given]
+    closing: int | None = None  # once it is framed: how many special tokens follow the text
 
     @property
     def given_end(self) -> int:
@@ -44,20 +56,31 @@ class Canvas:
         return cls(tokens, given)
 
     @classmethod
-    def from_prompt(cls, prompt: str, tokenizer: Tokenizer, window: int, length: int, separated: bool) -> "Canvas":
-        """`separated` puts an end token after the prompt, as training on pairs does."""
-        canvas = cls.of([prompt], tokenizer)
-        if separated:
-            tokens = [*tokenizer.encode(prompt), tokenizer.eos_id]
-            canvas = cls(tokens, [Given(0, len(tokens), prompt + "\n")])
-        count = len(canvas.tokens)
+    def from_prompt(cls, prompt: str, tokenizer: Tokenizer, separated: bool = False) -> "Canvas":
+        """Without room for an answer yet. `separated` puts an end token after it, as training on pairs does."""
+        if not separated:
+            return cls.of([prompt], tokenizer)
+        tokens = [*tokenizer.encode(prompt), tokenizer.eos_id]
+        return cls(tokens, [Given(0, len(tokens), prompt + "\n")])
+
+    def extended(self, length: int, window: int, mask_id: int) -> "Canvas":
+        """A prompt, and masks up to `length`."""
+        count = len(self.tokens)
         require(
             count < window,
             f"The prompt takes {count} tokens, which leaves no room in this model's window of {window}. "
             f"Shorten it to {window - 1} tokens or fewer.",
         )
         require(count < length, f"The prompt takes {count} tokens, and length={length} counts them. Raise length.")
-        return cls(canvas.tokens + [tokenizer.mask_id] * (length - count), canvas.given)
+        return replace(self, tokens=self.tokens + [mask_id] * (length - count))
+
+    def framed(self, framing: Framing, mask_id: int) -> "Canvas":
+        if self.closing is not None:
+            return self
+        opening = framing.opening(self.tokens[0] != mask_id)
+        given = [Given(start + len(opening), end + len(opening), text) for start, end, text in self.given]
+        silent = [Given(0, len(opening), "")] if opening else []
+        return Canvas([*opening, *self.tokens, *framing.after], silent + given, len(framing.after))
 
     @classmethod
     def from_template(cls, template: str, tokenizer: Tokenizer, window: int) -> "Canvas":
@@ -81,15 +104,14 @@ class Canvas:
 
     def trim(self, tokens: list[int], tokenizer: Tokenizer, layout: str) -> list[int]:
         """The tokens that were asked for. Unless the model packs documents, they stop at its first end token."""
-        tokens, start = tokens[: len(self.tokens)], self.given_end
-        if layout != "packed" and tokenizer.eos_id in tokens[start:]:
-            return tokens[: tokens.index(tokenizer.eos_id, start)]
-        return tokens
+        tokens = tokens[: len(self.tokens) - (self.closing or 0)]
+        ends = (place for place in range(self.given_end, len(tokens)) if tokens[place] in tokenizer.ends)
+        return tokens if layout == "packed" else tokens[: next(ends, None)]
 
-    def render(self, tokens: list[int], tokenizer: Tokenizer) -> str:
-        """The text, with the given parts as the user wrote them, even where the tokenizer would change them."""
-        pieces, text, cursor = tokenizer.pieces(tokens), "", 0
-        for start, end, words in [*self.given, Given(len(tokens), len(tokens), "")]:
+    def render(self, pieces: list[str]) -> str:
+        """The tokens' text, with the given parts as the user wrote them, even where the tokenizer would change them."""
+        text, cursor = "", 0
+        for start, end, words in [*self.given, Given(len(pieces), len(pieces), "")]:
             written = "".join(pieces[cursor:start])
             text += (written.removeprefix(" ") if text.endswith(" ") else written) + words
             cursor = end

@@ -1,6 +1,6 @@
 """From the head's input to tokens. Draws are made in float64: float32 cuts the tail, which lowers the temperature."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from ccdd.sampling.settings import Sampler
 
 # (the model's probabilities [n, V], the probability of each drawn token [n]) → a score [n]; the highest go first
 Score = Callable[[Tensor, Tensor], Tensor]
+PART_ELEMENTS = {"cuda": 2**26, "cpu": 2**20}
 
 
 class Draws(NamedTuple):
@@ -42,6 +43,15 @@ def sampling_probabilities(logits: Tensor, sampler: Sampler) -> Tensor:
     return probabilities / probabilities.sum(1, keepdim=True)
 
 
+def precise_logits(head: Head, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """The head's logits in float64, in parts small enough for the several copies that a draw makes."""
+    for rows, logits in head.logits(hidden):
+        size = max(1, PART_ELEMENTS[logits.device.type] // logits.shape[1])
+        for start in range(0, len(logits), size):
+            part = logits[start : start + size].double()
+            yield slice(rows.start + start, rows.start + start + len(part)), part
+
+
 def draw(
     head: Head,
     hidden: Tensor,
@@ -49,17 +59,17 @@ def draw(
     tokens: Tensor,
     uniforms: Tensor,
     sampler: Sampler,
-    eos_id: int | None,
+    ends: Sequence[int],
     score: Score | None,
 ) -> Draws:
     """`hidden` [N, D] holds the positions at which `where` [B, L] is true. `tokens` and `uniforms` are [B, L]."""
     standing, chances = tokens[where][:, None], uniforms[where][:, None]
     picked = standing.new_zeros(len(standing))
     figures = chances.new_zeros(4, len(standing))
-    for rows, logits in head.logits(hidden):
-        logits = logits.double()
-        if sampler.eos_penalty and eos_id is not None:
-            logits[:, eos_id] -= sampler.eos_penalty
+    for rows, logits in precise_logits(head, hidden):
+        standing.clamp_(max=logits.shape[1] - 1)  # an outside causal model has no column for the mask
+        if sampler.eos_penalty:
+            logits[:, list(ends)] -= sampler.eos_penalty
         plain = logits.softmax(1)
         require(not plain[:, 0].isnan().any(), "The model's output is not finite. Try an earlier checkpoint.")
         untouched = (sampler.temperature, sampler.top_k, sampler.top_p, sampler.min_p) == (1, 0, 1, 0)

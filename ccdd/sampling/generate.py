@@ -1,6 +1,6 @@
 """Runs the loop over batches of canvases, and over further windows where a canvas is longer than one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from ccdd.diffusion.denoiser import Denoiser
 from ccdd.diffusion.noise import Noise
 from ccdd.sampling.canvas import Canvas
-from ccdd.sampling.loop import denoise
+from ccdd.sampling.loop import Step, denoise
 from ccdd.sampling.settings import Sampler
 from ccdd.spec import ModelSpec
 
@@ -32,12 +32,36 @@ class Sample:
     nfe: int
     canvas: Canvas
     frames: list[Frame]
+    answer: str = ""  # the text after the last given part
+    stopped: bool = False  # an observer gave it up, so it is unfinished
+
+
+class Observer:
+    """Follows the loop's steps. This one does nothing with them."""
+
+    layers: Collection[int] = ()  # whose states it wants from each pass
+
+    def begin(self, index: Tensor, free: Tensor) -> None:
+        """A batch starts: its samples' indices [B], and where they are to be written [B, L]."""
+
+    def see(self, step: Step) -> Tensor | None:
+        """May return the rows of the batch to give up."""
+        return None
 
 
 def window_starts(length: int, window: int) -> range:
     """Each further window keeps the second half of the one before as its prompt."""
     stride = (window + 1) // 2
     return range(0, max(length - window, 0) + stride, stride)
+
+
+def padded(rows: Sequence[Sequence[int]], filler: int, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """Tokens [B, L] with the padding last, and an attention mask if there is any."""
+    length = max(map(len, rows))
+    tokens = torch.tensor([[*row, *[filler] * (length - len(row))] for row in rows], device=device)
+    if all(len(row) == length for row in rows):
+        return tokens, None
+    return tokens, torch.arange(length, device=device) < tokens.new_tensor([len(row) for row in rows])[:, None]
 
 
 def generate(
@@ -49,34 +73,52 @@ def generate(
     batch_size: int,
     device: torch.device,
     recorded: int = 0,
-    on_step: Callable[[], object] = lambda: None,
+    observers: Sequence[Observer] = (),
+    first_index: int = 0,
 ) -> Iterator[Sample]:
     """Sample i follows from (seed, i) and its canvas. The first `recorded` samples keep their frames.
 
-    The model always fills whole windows, as it did in training, and what was not asked for is cut off.
+    Our models always fill whole windows, as they did in training, and what was not asked for is cut off. An outside
+    model gets each canvas as it is, in batches of like length, so its samples come out of order.
     """
-    tokenizer, window = spec.tokenizer, spec.seq_len
-    starts = window_starts(max(len(canvas.tokens) for canvas in canvases), window)
-    for first in range(0, len(canvases), batch_size):
-        batch = canvases[first : first + batch_size]
-        rows = [canvas.tokens + [tokenizer.mask_id] * (starts[-1] + window - len(canvas.tokens)) for canvas in batch]
-        tokens = torch.tensor(rows, device=device)
+    tokenizer, mask_id = spec.tokenizer, spec.tokenizer.mask_id
+    numbered = [(first_index + i, canvas.framed(spec.framing, mask_id)) for i, canvas in enumerate(canvases)]
+    longest = max(len(canvas.tokens) for _, canvas in numbered)
+    window = longest if spec.is_outside else spec.seq_len
+    starts = window_starts(longest, window)
+    if spec.is_outside:
+        numbered.sort(key=lambda pair: -len(pair[1].tokens))  # the longest first, so that memory runs out at once
+    filled = 0 if spec.is_outside else starts[-1] + window
+    layers = {layer for observer in observers for layer in observer.layers}
+    for first in range(0, len(numbered), batch_size):
+        numbers, batch = zip(*numbered[first : first + batch_size], strict=True)
+        rows = [canvas.tokens + [mask_id] * (filled - len(canvas.tokens)) for canvas in batch]
+        tokens, real = padded(rows, tokenizer.pad_id, device)
         confidence = torch.full(tokens.shape, torch.nan, device=device)
-        index = torch.arange(first, first + len(batch), device=device)
-        nfe: Tensor = torch.zeros_like(index)
-        frames: list[list[Frame]] = [[] for _ in batch]
+        index = torch.tensor(numbers, device=device)
+        nfe, stopped = torch.zeros_like(index), torch.zeros_like(index, dtype=torch.bool)
+        frames: dict[int, list[Frame]] = {row: [] for row, number in enumerate(numbers) if number < recorded}
         for start in starts:
             part = slice(start, start + window)
             template, spent = tokens[:, part].clone(), nfe
-            noise = Noise(index, ("sample", seed, start))
+            noise, stop_at_end = Noise(index, ("sample", seed, start)), spec.layout != "packed"
+            for observer in observers:
+                observer.begin(index, template == mask_id)
             for step in denoise(
-                model, spec.process, template, sampler, noise, tokenizer.eos_id, spec.layout != "packed"
+                model, spec.process, template, sampler, noise, tokenizer.ends, stop_at_end, real, layers, stopped
             ):
                 tokens[:, part], nfe = step.tokens, spent + step.nfe
-                confidence[:, part] = step.confidence.where(template == tokenizer.mask_id, confidence[:, part])
-                for row in range(min(len(batch), recorded - first)):
-                    frames[row].append(Frame(step.time, tokens[row].tolist(), confidence[row].tolist(), int(nfe[row])))
-                on_step()
-        for row, (canvas, ids, passes) in enumerate(zip(batch, tokens.tolist(), nfe.tolist(), strict=True)):
-            kept = canvas.trim(ids, tokenizer, spec.layout)
-            yield Sample(first + row, canvas.render(kept, tokenizer), kept, passes, canvas, frames[row])
+                confidence[:, part] = step.confidence.where(template == mask_id, confidence[:, part])
+                for row, kept in frames.items():
+                    own = (row, slice(len(rows[row])))
+                    kept.append(Frame(step.time, tokens[own].tolist(), confidence[own].tolist(), int(nfe[row])))
+                for observer in observers:
+                    if (hopeless := observer.see(step)) is not None:
+                        stopped[hopeless] = True
+        for row, (canvas, ids) in enumerate(zip(batch, tokens.tolist(), strict=True)):
+            ids = canvas.trim(ids, tokenizer, spec.layout)
+            pieces = tokenizer.pieces(ids)
+            text, answer = canvas.render(pieces), "".join(pieces[canvas.given_end :])
+            yield Sample(
+                numbers[row], text, ids, int(nfe[row]), canvas, frames.get(row, []), answer, bool(stopped[row])
+            )

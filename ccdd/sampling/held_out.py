@@ -18,7 +18,7 @@ def held_out_samples(split: Split, tokenizer: Tokenizer, count: int) -> list[Sam
         given = [Given(0, len(prompt), tokenizer.decode(prompt))] if prompt else []
         canvas = Canvas(prompt + [tokenizer.mask_id] * (len(row) - len(prompt)), given)
         tokens = canvas.trim(row[real].tolist(), tokenizer, split.info["layout"])
-        samples.append(Sample(index, canvas.render(tokens, tokenizer), tokens, 0, canvas, []))
+        samples.append(Sample(index, canvas.render(tokenizer.pieces(tokens)), tokens, 0, canvas, []))
     return samples
 
 

@@ -1,13 +1,13 @@
 """The denoising loop. Progress bars, the trajectory page and the evaluation tasks all consume its steps."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ccdd.diffusion.denoiser import Cache, Denoiser
+from ccdd.diffusion.denoiser import Cache, Denoised, Denoiser
 from ccdd.diffusion.latents import add_noise, ddim_step, ddpm_step
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Process
@@ -16,14 +16,25 @@ from ccdd.sampling.rules import Correction, Move, make_rule
 from ccdd.sampling.settings import Sampler
 
 
+class Pass(NamedTuple):
+    """What the network saw and gave in a step. Under guidance, it is the pass with the latent."""
+
+    rows: Tensor  # [n]: the samples that it ran on
+    tokens: Tensor  # [n, L]
+    latents: Tensor | None  # [n, L, d]: z_t
+    output: Denoised  # its first n rows are these samples'
+
+
 class Step(NamedTuple):
     """The state after a step."""
 
+    number: int  # from 0
     time: float
     tokens: Tensor  # [B, L]
     latents: Tensor | None  # [B, L, d]
     confidence: Tensor  # [B, L]: the probability that each token had when it was written; NaN if it was not
     nfe: Tensor  # [B]: network passes spent on each sample so far
+    network: Pass | None  # None if the step needed no pass
 
 
 class _Latents(NamedTuple):
@@ -31,39 +42,56 @@ class _Latents(NamedTuple):
     estimate: Tensor  # the latest ẑ_0
 
 
-def _predict(
-    model: Denoiser, move: Move, t: Tensor, latents: _Latents | None, guidance: float, where: Tensor, active: Tensor
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The guided head input [N, D] at `where`, ẑ_0 [B, L, d], and the passes [B] that each sample took.
-
-    `active` samples are run with their latent. A sample is run without one only if it has a token to draw. Both kinds
-    of pass share one batch.
-    """
-    guided = active if latents is not None else torch.zeros_like(active)
-    plain = where.any(1) if latents is None or guidance != 1 else torch.zeros_like(active)
-    passes, count = guided.long() + plain.long(), int(guided.sum())
-    tokens = torch.cat([move.tokens[guided], move.tokens[plain]])
-    if not len(tokens):
-        return t.new_zeros(0, 0), None if latents is None else latents.estimate, passes
-    noisy, earlier = (
-        (None, None) if latents is None else (torch.cat([z[guided], torch.zeros_like(z[plain])]) for z in latents)
-    )
-    output = model(tokens, noisy, move.m_t.expand(len(tokens)), t.expand(len(tokens)), estimate=earlier)
-    if latents is None or output.latents is None:
-        return output.hidden[where[plain]], None, passes
-    hidden = output.hidden[:count][where[guided]]
-    if guidance != 1:  # the head is linear, so mixing its inputs mixes the logits
-        hidden = guidance * hidden + (1 - guidance) * output.hidden[count:][where[plain]]
-    return hidden, latents.estimate.index_put((guided,), output.latents[:count]), passes
+class _Prediction(NamedTuple):
+    hidden: Tensor  # [N, D]: the guided head input, where it was asked for
+    estimate: Tensor | None  # [B, L, d]: ẑ_0
+    passes: Tensor  # [B]
+    network: Pass | None = None
 
 
-def _continue(model: Denoiser, move: Move, causal: bool, where: Tensor, cache: Cache) -> tuple[Tensor, None, Tensor]:
-    """`_predict` for a baseline, whose cache holds the whole batch: the next position, or the next loop."""
-    working, clock = (where if causal else move.masked).any(1), move.m_t.new_ones(len(where))
-    if not working.any():
-        return clock.new_zeros(0, 0), None, working.long()
-    hidden = model(move.tokens[:, : move.index + 1] if causal else move.tokens, None, clock, clock, cache=cache).hidden
-    return hidden[working, -1] if causal else hidden[where], None, working.long()
+@dataclass(frozen=True)
+class _Network:
+    model: Denoiser
+    real: Tensor | None
+    layers: Collection[int]
+
+    def predict(
+        self, move: Move, t: Tensor, latents: _Latents | None, guidance: float, where: Tensor, active: Tensor
+    ) -> _Prediction:
+        """`active` samples are run with their latent. A sample is run without one only if it has a token to draw.
+
+        Both kinds of pass share one batch.
+        """
+        guided = active if latents is not None else torch.zeros_like(active)
+        plain = where.any(1) if latents is None or guidance != 1 else torch.zeros_like(active)
+        passes, count = guided.long() + plain.long(), int(guided.sum())
+        rows = torch.cat([guided.nonzero(), plain.nonzero()])[:, 0]
+        if not len(rows):
+            return _Prediction(t.new_zeros(0, 0), None if latents is None else latents.estimate, passes)
+        noisy, earlier = (
+            (None, None) if latents is None else (torch.cat([z[guided], torch.zeros_like(z[plain])]) for z in latents)
+        )
+        tokens, real = move.tokens[rows], None if self.real is None else self.real[rows]
+        output = self.model(tokens, noisy, move.m_t.expand(len(rows)), t.expand(len(rows)), real, earlier, self.layers)
+        if latents is None or noisy is None or output.latents is None:
+            return _Prediction(output.hidden[where[plain]], None, passes, Pass(rows, tokens, None, output))
+        hidden = output.hidden[:count][where[guided]]
+        if guidance != 1:  # the head is linear, so mixing its inputs mixes the logits
+            hidden = guidance * hidden + (1 - guidance) * output.hidden[count:][where[plain]]
+        estimate = latents.estimate.index_put((guided,), output.latents[:count])
+        return _Prediction(hidden, estimate, passes, Pass(rows[:count], tokens[:count], noisy[:count], output))
+
+    def advance(self, move: Move, causal: bool, where: Tensor, cache: Cache) -> _Prediction:
+        """`predict` for a baseline, whose cache holds the whole batch: the next position, or the next loop."""
+        working, clock = (where if causal else move.masked).any(1), move.m_t.new_ones(len(where))
+        if not working.any():
+            return _Prediction(clock.new_zeros(0, 0), None, working.long())
+        tokens = move.tokens[:, : move.index + 1] if causal else move.tokens
+        output = self.model(tokens, None, clock, clock, layers=self.layers, cache=cache)
+        network = Pass(torch.arange(len(tokens), device=tokens.device), tokens, None, output)
+        return _Prediction(
+            output.hidden[working, -1] if causal else output.hidden[where], None, working.long(), network
+        )
 
 
 @torch.no_grad()
@@ -73,11 +101,19 @@ def denoise(
     template: Tensor,
     sampler: Sampler,
     noise: Noise,
-    eos_id: int | None = None,
-    stop_at_eos: bool = False,
+    ends: Sequence[int] = (),
+    stop_at_end: bool = False,
+    real: Tensor | None = None,
+    layers: Collection[int] = (),
+    stopped: Tensor | None = None,
 ) -> Iterator[Step]:
-    """Fill the masks of `template` [B, L], yielding after every step. Its other tokens never change."""
-    schedule, rule = process.schedule, make_rule(sampler, process, eos_id if stop_at_eos else None)
+    """Fill the masks of `template` [B, L], yielding after every step. Its other tokens never change.
+
+    `real` [B, L] is false at batch padding, which comes last. Each pass returns the states of `layers`. Between two
+    steps the caller may set rows of `stopped` [B], and those samples then take no further pass.
+    """
+    schedule, rule = process.schedule, make_rule(sampler, process, ends if stop_at_end else ())
+    network = _Network(model, real, layers)
     causal, cache = process.decoding == "causal", Cache()
     if causal:
         sampler = replace(sampler, steps=template.shape[1])
@@ -104,15 +140,17 @@ def denoise(
                 latents = latents._replace(noisy=add_noise(schedule, latents.estimate, t, step_noise))
         else:
             (t, s), (m_t, m_s) = times[index : index + 2], clocks[index : index + 2]
-        move = Move(tokens, free, process.tokens, m_t, m_s, step_noise, index)
+        move = Move(tokens, free, process.tokens, m_t, m_s, step_noise, index, sampler.steps)
         if rule.final:
             active = move.masked.any(1)
+        if stopped is not None:
+            active = active & ~stopped
         where = rule.candidates(move) & active[:, None]
         if process.decoding == "diffusion":
-            hidden, estimate, passes = _predict(model, move, t, latents, sampler.guidance, where, active)
+            hidden, estimate, passes, seen = network.predict(move, t, latents, sampler.guidance, where, active)
         else:
-            hidden, estimate, passes = _continue(model, move, causal, where, cache)
-        draws = draw(model.head, hidden, where, tokens, move.uniform("draw"), sampler, eos_id, rule.score)
+            hidden, estimate, passes, seen = network.advance(move, causal, where, cache)
+        draws = draw(model.head, hidden, where, tokens, move.uniform("draw"), sampler, ends, rule.score)
         updated = rule.update(move, where, draws)
 
         changed = updated != tokens
@@ -126,4 +164,4 @@ def denoise(
                 latents = _Latents(ddim_step(schedule, latents.noisy, estimate, t, s), estimate)
             else:
                 latents = _Latents(ddpm_step(schedule, latents.noisy, estimate, t, s, step_noise), estimate)
-        yield Step(float(s), tokens, None if latents is None else latents.noisy, confidence, nfe)
+        yield Step(index, float(s), tokens, None if latents is None else latents.noisy, confidence, nfe, seen)

@@ -1,9 +1,11 @@
 """Reveal rules: which positions need the head in a step, and what becomes of them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ccdd.diffusion.noise import Noise
@@ -25,6 +27,7 @@ class Move:
     m_s: Tensor
     noise: Noise
     index: int
+    steps: int
 
     @property
     def masked(self) -> Tensor:
@@ -84,9 +87,12 @@ class Counted(Rule):
     def _blocks(self, move: Move) -> Tensor:
         return (move.free.cumsum(1) - 1) // self.block_size if self.block_size else torch.zeros_like(move.tokens)
 
+    def count(self, move: Move) -> Tensor:
+        """[B]: how many tokens this step reveals."""
+        return move.masked.sum(1) - (move.free.sum(1) * move.m_s).round().long()
+
     def _first(self, move: Move, scores: Tensor | None = None) -> Tensor:
-        masked = move.masked
-        count = masked.sum(1) - (move.free.sum(1) * move.m_s).round().long()
+        masked, count = move.masked, self.count(move)
         order = move.uniform("reveal").argsort(1)
         for key in ([] if scores is None else [-scores]) + [self._blocks(move).masked_fill(~masked, masked.shape[1])]:
             order = order.gather(1, key.gather(1, order).argsort(dim=1, stable=True))
@@ -101,6 +107,37 @@ class Counted(Rule):
 
     def update(self, move: Move, candidates: Tensor, draws: Draws) -> Tensor:
         return draws.tokens if self.score is None else draws.tokens.where(self._first(move, draws.score), move.tokens)
+
+
+class LLaDA(Counted):
+    """The steps are divided over the blocks, and a block's tokens over its steps, with the remainder first."""
+
+    def count(self, move: Move) -> Tensor:
+        assert self.block_size is not None
+        free = move.free.sum(1)
+        blocks = (-(-free // self.block_size)).clamp(min=1)
+        block = ((move.index + 1) * blocks - 1) // move.steps
+        first, after = block * move.steps // blocks, (block + 1) * move.steps // blocks
+        size, taken = (free - block * self.block_size).clamp(max=self.block_size), move.index + 1 - first
+        shown = block * self.block_size + taken * (size // (after - first)) + taken.minimum(size % (after - first))
+        return move.masked.sum(1) - (free - shown)
+
+
+DREAM_END = 1e-3  # where Dream's times stop
+
+
+class Dream(Counted):
+    """The share 1 − s/t of the remaining masks, rounded down. It is Dream's float32 that decides a close count."""
+
+    def count(self, move: Move) -> Tensor:
+        masks = move.masked.sum(1)
+        t, s = torch.linspace(1, DREAM_END, move.steps + 1)[move.index : move.index + 2]
+        return masks if move.index == move.steps - 1 else (masks * (1 - s / t)).long()
+
+
+class DreamRandom(Ancestral):
+    def clocks(self, scheduled: Tensor) -> Tensor:
+        return F.pad(torch.linspace(1, DREAM_END, len(scheduled))[:-1], (0, 1)).to(scheduled)
 
 
 class Posterior(Rule):
@@ -129,20 +166,19 @@ class Correction(Posterior):
 
 
 class LeftToRight(Rule):
-    """Step i writes position i. After a `stop` token the rest is filled with it, at no cost."""
+    """Step i writes position i. After one of the `stops` the rest is filled with the first, at no cost."""
 
-    def __init__(self, stop: int | None) -> None:
-        self.stop = stop
+    def __init__(self, stops: Sequence[int]) -> None:
+        self.stops = stops
 
     def candidates(self, move: Move) -> Tensor:
         return move.masked & (torch.arange(move.tokens.shape[1], device=move.tokens.device) == move.index)
 
     def update(self, move: Move, candidates: Tensor, draws: Draws) -> Tensor:
-        if self.stop is None:
+        if not self.stops:
             return draws.tokens
-        return draws.tokens.masked_fill(
-            move.masked & (candidates & (draws.tokens == self.stop)).any(1, True), self.stop
-        )
+        ended = (candidates & torch.isin(draws.tokens, draws.tokens.new_tensor(self.stops))).any(1, True)
+        return draws.tokens.masked_fill(move.masked & ~candidates & ended, self.stops[0])
 
 
 class AtTheEnd(Rule):
@@ -165,7 +201,7 @@ def _certainty(probabilities: Tensor, drawn: Tensor) -> Tensor:
     return torch.special.xlogy(probabilities, probabilities).sum(1)
 
 
-def make_rule(sampler: Sampler, process: Process, stop: int | None = None) -> Rule:
+def make_rule(sampler: Sampler, process: Process, stops: Sequence[int] = ()) -> Rule:
     """The rule that `sampler.reveal` names, or an error if the process cannot follow it. A baseline has its own."""
     masks_only = process.tokens.masks_only
     require(
@@ -173,7 +209,7 @@ def make_rule(sampler: Sampler, process: Process, stop: int | None = None) -> Ru
         "corrections needs a model that has seen wrong tokens. Train with noise=gidd or noise=uniform.",
     )
     if process.decoding != "diffusion":
-        return LeftToRight(stop) if process.decoding == "causal" else AtTheEnd()
+        return LeftToRight(stops) if process.decoding == "causal" else AtTheEnd()
     require(
         sampler.reveal == "ancestral" or (masks_only and not process.schedule.latents_only),
         f"reveal={sampler.reveal} orders the removal of masks, which is not how this model denoises. "
@@ -190,5 +226,10 @@ def make_rule(sampler: Sampler, process: Process, stop: int | None = None) -> Ru
         "margin": Counted(_margin),
         "entropy": Counted(_certainty),
         "block": Counted(_confidence, sampler.block_size),
+        "llada": LLaDA(_confidence, sampler.block_size, even=True),
+        "dream": Dream(_certainty, even=True),
+        "dream_confidence": Dream(_confidence, even=True),
+        "dream_margin": Dream(_margin, even=True),
+        "dream_random": DreamRandom(),
     }
     return rules[sampler.reveal]

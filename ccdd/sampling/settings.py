@@ -11,7 +11,10 @@ from ccdd.diffusion.latents import Solver
 from ccdd.diffusion.schedule import Schedule
 from ccdd.errors import require
 
-Reveal = Literal["ancestral", "even", "random", "confidence", "margin", "entropy", "block", "remask"]
+Reveal = (
+    Literal["ancestral", "even", "random", "confidence", "margin", "entropy", "block", "remask"]
+    | Literal["llada", "dream", "dream_confidence", "dream_margin", "dream_random"]
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ class Sampler:
     def times(self, schedule: Schedule) -> Tensor:
         """[steps + 1] float64, falling from `start_time` to 0. The network runs at all but the last."""
         left = torch.linspace(1, 0, self.steps + 1, dtype=torch.float64)
-        if self.time_grid == "tokens" or self.reveal == "even":  # the two clocks stay paired as in training
+        # These rules set the token clock themselves, and the two clocks stay paired as in training.
+        if self.time_grid == "tokens" or self.reveal.startswith(("even", "llada", "dream")):
             require(not schedule.latents_only, "time_grid=tokens needs a token clock, which model=continuous lacks.")
             start = schedule.token_clock(left.new_tensor(self.start_time))
             return torch.cat([left.new_tensor([self.start_time]), schedule.time_at(start * left[1:])])

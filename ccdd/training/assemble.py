@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ccdd.backbones.architecture import Architecture, matched_depth
+from ccdd.backbones.architecture import IMPORTED_FORMS, Architecture, matched_depth
 from ccdd.data.module import TextDataModule
 from ccdd.data.prepare import load_tokenizer
 from ccdd.data.sources import Source
@@ -99,7 +99,10 @@ def make_spec(
             not positions or settings.seq_len <= positions,
             f"seq_len is {settings.seq_len}, but the checkpoint has learned only {positions} positions. Lower it.",
         )
-        architecture = replace(architecture, learned_positions=positions)
+        kept = {name: getattr(earlier.architecture, name) for name in ("learned_positions", *IMPORTED_FORMS)}
+        same_blocks = architecture.kind == earlier.architecture.kind
+        depth = earlier.architecture.depth if same_blocks else matched_depth("mmdit", earlier.architecture.depth)
+        architecture = replace(architecture, depth=depth, **kept)
     decoding = MODULES[settings.model.name].decoding
     require(
         settings.noise == "mask" or (decoding == "diffusion" and not latents_only),

@@ -26,6 +26,11 @@ INHERITED = (
     *("model", "size", "tokenizer", "encoder", "schedule", "noise", "p_uniform", "latent_path", "latent_masking"),
     *("p_r", "p_drop", "loss", "seq_len", "sampler", "optimizer.lr", "optimizer.warmup_steps"),
 )
+# What a joint model that starts from an MDLM chooses for itself.
+JOINT = (
+    *("model.name", "model.self_conditioning", "model.cross_rotary", "encoder", "schedule", "latent_path"),
+    *("latent_masking", "p_r", "p_drop", "loss", "sampler"),
+)
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -72,16 +77,32 @@ def check_resume(old: dict[str, Any], new: dict[str, Any], where: str, same_text
     return list(changes.values())
 
 
+def _asks_for_latents(
+    config: dict[str, Any], parent: dict[str, Any], usual: dict[str, Any], chosen: Collection[str]
+) -> bool:
+    """Whether a model of tokens alone is to become a joint one."""
+    name = config["model"]["name"]
+    named = name != usual["model.name"] or bool({"model", "model.name", "experiment"} & set(chosen))
+    return named and parent["model"]["name"] in ("mdlm", "gidd") and name in ("mdit", "mmdit", "moedit")
+
+
 def inherit(config: dict[str, Any], parent: dict[str, Any], defaults: dict[str, Any], chosen: Collection[str]) -> None:
     """Fine-tuning: take the checkpoint's model settings, except those that the command or its experiment sets."""
-    ours, usual = flatten(config), flatten(defaults)
-    for key, value in flatten(parent).items():
-        if within(key, INHERITED) and key in ours and ours[key] == usual.get(key) and not within(key, chosen):
+    ours, usual, theirs = flatten(config), flatten(defaults), flatten(parent)
+    if _asks_for_latents(config, parent, usual, chosen):
+        require(
+            config["model"]["name"] != "moedit",
+            "MoEDiT's attention spans both streams, so it cannot start as an MDLM. Use model=mdit or model=mmdit.",
+        )
+        theirs = {key: value for key, value in theirs.items() if not within(key, JOINT)}
+    for key, value in theirs.items():
+        by_command = key in chosen if key.startswith("model.") and key != "model.name" else within(key, chosen)
+        if within(key, INHERITED) and key in ours and ours[key] == usual.get(key) and not by_command:
             *section, name = key.split(".")
             (config[section[0]] if section else config)[name] = value
-    conflicts = [line for key, line in differences(parent, config).items() if within(key, BINDING)]
-    if (parent["encoder"]["name"] is None) != (config["encoder"]["name"] is None):
-        conflicts.append(f"  encoder.name: {parent['encoder']['name']} → {config['encoder']['name']}")
+    conflicts = [line for key, line in differences(theirs, config).items() if within(key, BINDING)]
+    if "encoder.name" in theirs and (theirs["encoder.name"] is None) != (config["encoder"]["name"] is None):
+        conflicts.append(f"  encoder.name: {theirs['encoder.name']} → {config['encoder']['name']}")
     require(
         not conflicts,
         "\n".join(["Fine-tuning cannot change these settings of the checkpoint:", *conflicts, "Leave them out."]),

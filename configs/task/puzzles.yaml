@@ -3,8 +3,7 @@ task:
   name: puzzles
   split: test  # or valid, for tuning
   limit: null  # problems; null is all
-  outside: null  # also prompt this causal model, a hub id or folder
-  shots: 3  # the examples that it is shown
+  shots: 3  # the examples that an outside model is shown
 steps: [1, 2, 3, 8, 20]  # for model=looped, loops
 
 # null is the checkpoint's own setting.

@@ -136,7 +136,9 @@ LAYERS = [
     ["training"],
     ["callbacks"],
     ["evaluation"],
-    ["modules", "pretrained"],
+    ["analysis", "modules"],
+    ["pretrained"],
+    ["adapters"],
     ["metrics"],
     ["sampling", "spec"],
 ]

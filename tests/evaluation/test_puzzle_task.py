@@ -2,14 +2,14 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import ccdd
 from ccdd.backbones.base import Backbone
-from ccdd.commands.main import main
 from ccdd.data.sources import make_source
 from ccdd.evaluation import puzzles
-from ccdd.evaluation.solving import Answer, ask, few_shot_prompt
+from ccdd.evaluation.solving import Answer, Lesson, few_shot_opening
 from ccdd.history import read_history
+from ccdd.puzzles.base import Problem
 from tests.support.runs import evaluate, launch, refusal, stored, train
 
 SIZES = ("data.train_size=40", "data.valid_size=8", "data.test_size=10")
@@ -118,24 +118,20 @@ def test_baselines_train_sharded_with_the_callback(tmp_path, name):
     torch.testing.assert_close(stored(one)["state_dict"], stored(tmp_path / "two")["state_dict"], rtol=1e-3, atol=2e-5)
 
 
-def test_an_outside_model_answers_the_same_alone_and_padded(gpt2):
-    tokenizer, model = AutoTokenizer.from_pretrained(gpt2), AutoModelForCausalLM.from_pretrained(gpt2)
-    texts = ["The cat", "The dog sat near the old"]
-    assert ask(tokenizer, model, texts, 6) == [ask(tokenizer, model, [text], 6)[0] for text in texts]
-    assert few_shot_prompt(tokenizer, "Do.", [("1", "2")], "3") == "Do.\n\nProblem: 1\nAnswer: 2\n\nProblem: 3\nAnswer:"
-    tokenizer.chat_template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
-    assert few_shot_prompt(tokenizer, "Do.", [("1", "2")], "3") == "<user>Do.\n\n1<assistant>2<user>3<assistant>"
+def test_an_outside_model_gets_the_examples_as_lines_or_as_turns(llama):
+    lesson = Lesson("Do.", [Problem("1", "2")], 4)
+    plain, chat = (ccdd.load(llama, chat=choice) for choice in (False, True))
+    assert few_shot_opening(plain, lesson, "3").given[0].text == "Do.\n\nProblem: 1\nAnswer: 2\n\nProblem: 3\nAnswer:"
+    turns = chat.chat.loaded.decode(few_shot_opening(chat, lesson, "3").tokens)
+    assert turns == "<s>user\nDo.\n\n1<|eot_id|>assistant\n2<|eot_id|>user\n3<|eot_id|>assistant\n"
 
 
-def test_an_outside_model_is_graded_or_refused_when_the_prompt_does_not_fit(gpt2, tmp_path, capsys, monkeypatch):
-    command = ["evaluate", "task=puzzles", f"task.outside={gpt2}", "data=sudoku4", *SIZES, f"output_dir={tmp_path}"]
-    assert "Lower task.shots" in refusal(capsys, command)
-    truth = dict(make_source({"kind": "puzzle", "test_size": 10}).problems("test"))
-    monkeypatch.setattr(
-        puzzles, "ask", lambda _, __, texts, room: [Answer(truth[text.split()[-2]], 9) for text in texts]
-    )
-    assert main([*command, "steps=2"]) == 0
-    assert json.loads((tmp_path / "results.json").read_text())["accuracy"] == {"2": 1}
+def test_an_outside_model_is_graded_or_refused_when_the_prompt_does_not_fit(gpt2, llama, tmp_path, capsys):
+    options = ["task=puzzles", "data=sudoku4", *SIZES, "steps=2", "task.limit=3"]
+    assert "Lower task.shots" in refusal(capsys, ["evaluate", f"checkpoint={gpt2}", *options])
+    results = evaluate(llama, tmp_path, *options, "task.shots=1")
+    assert (results["accuracy"], results["shots"], results["sampler"]["temperature"]) == ({"2": 0}, 1, 0)
+    assert all(row["prediction"] and "\n" not in row["prediction"] for row in predictions(tmp_path))
 
 
 def test_a_text_model_is_refused(trained, capsys):

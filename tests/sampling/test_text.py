@@ -51,7 +51,7 @@ def test_a_lossy_tokenizer_does_not_change_the_given_text():
     canvas = Canvas.from_template("Émile's {1} SAT, {1}", tokenizer, 16)
     fills = iter(tokenizer.encode("cat down"))
     tokens = [next(fills) if token == tokenizer.mask_id else token for token in canvas.tokens]
-    assert canvas.render(tokens, tokenizer) == "Émile's cat SAT, down"
+    assert canvas.render(tokenizer.pieces(tokens)) == "Émile's cat SAT, down"
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ class ExactDenoiser:
         self.head.weight[:VOCAB] = torch.eye(VOCAB)
         self.rows = 0
 
-    def __call__(self, tokens, latents, token_clock, latent_clock, attention_mask=None, estimate=None):
+    def __call__(self, tokens, latents, token_clock, latent_clock, attention_mask=None, estimate=None, layers=()):
         self.rows += len(tokens)
         noisy, m = tokens[:, None], token_clock.double()[:, None, None]
         evidence = self.process.tokens.probability(noisy, (noisy == TEXTS).double(), m).clamp(min=1e-40).log()
@@ -75,8 +75,9 @@ def random_backbone(name, randomise=True, **changes):
 
 
 def last_step(model, process, template, first=0, eos_id=None, **options):
+    ends = () if eos_id is None else (eos_id,)
     noise = Noise(torch.arange(first, first + len(template)), ("test",))
-    return deque(denoise(model, process, template, Sampler(**options), noise, eos_id), maxlen=1)[0]
+    return deque(denoise(model, process, template, Sampler(**options), noise, ends), maxlen=1)[0]
 
 
 def blank(rows, length=3):

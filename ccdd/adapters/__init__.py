@@ -1,0 +1,1 @@
+"""Models from anywhere, behind the one denoiser interface. docs/outside-models.md lists them."""

@@ -1,0 +1,37 @@
+"""`ccdd export`."""
+
+import logging
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ccdd.adapters.origin import Weights
+from ccdd.adapters.own import write_export
+from ccdd.commands.outputs import output_folder
+from ccdd.errors import require
+from ccdd.pretrained import load
+from ccdd.validation import validated
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    checkpoint: str
+    weights: Weights
+    output_dir: str | None
+
+
+def run(config: dict[str, Any], chosen: list[str]) -> None:
+    require(config["checkpoint"] is not None, "Say which model to export: checkpoint=<run folder or .ckpt file>.")
+    settings, folder = validated(Settings, config), output_folder(config, "export").resolve()
+    require(not (folder.exists() and any(folder.iterdir())), f"{folder} is not empty. Choose another output_dir.")
+    model = load(settings.checkpoint, weights=settings.weights, device="cpu")
+    require(not model.spec.is_outside, f"{model.path} is a transformers model already, so there is nothing to export.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as partial:
+        write_export(model.opened, Path(partial))
+        for file in sorted(Path(partial).iterdir(), key=lambda file: file.name == "config.json"):
+            file.rename(folder / file.name)  # the config last, so a folder that has one is whole
+    log.info(f"Exported the {model.weights} weights to {folder}")

@@ -1,0 +1,114 @@
+import json
+import math
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import ccdd
+from tests.support.runs import ROOT, evaluate, refusal
+
+pytest.importorskip("lm_eval")
+
+
+def harness(folder, draws=4, batch_size=8):
+    from ccdd.evaluation.harness import HarnessModel
+
+    model = ccdd.load(folder, chat=False, device="cpu")
+    return HarnessModel(model, model.sampler(steps=4), draws, 0, batch_size)
+
+
+def requests(*arguments):
+    return [SimpleNamespace(args=args) for args in arguments]
+
+
+def test_a_causal_models_answers_are_those_of_lm_evals_own_wrapper(gpt2):
+    from lm_eval.models.huggingface import HFLM
+
+    ours = harness(gpt2)
+    theirs = HFLM(
+        AutoModelForCausalLM.from_pretrained(gpt2), tokenizer=AutoTokenizer.from_pretrained(gpt2), device="cpu"
+    )
+    pairs = requests(("The cat", " sat near"), ("The dog ran ", "near the mill"), ("", "The"))
+    assert [x for x, _ in ours.loglikelihood(pairs)] == pytest.approx(
+        [x for x, _ in theirs.loglikelihood(pairs)], rel=1e-5
+    )
+    texts = requests(("The cat sat near the old tree",))
+    assert ours.loglikelihood_rolling(texts) == pytest.approx(theirs.loglikelihood_rolling(texts), rel=1e-5)
+    asks = requests(("The cat", {"until": ["e"], "max_gen_toks": 6, "do_sample": False}))
+    assert ours.generate_until(asks) == theirs.generate_until(asks)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llada", "modernbert"])
+def test_only_the_greedy_continuation_is_called_greedy(request, family):
+    from ccdd.evaluation.continuations import is_greedy
+
+    wrapper = harness(request.getfixturevalue(family))
+    model = wrapper.model
+    canvases = model.canvases(1, "The cat", new_tokens=3)
+    (sample,) = model.sample(canvases, model.sampler(temperature=0, steps=3, reveal="confidence"), 0, 1)
+    context, wanted = canvases[0].tokens[:-3], sample.tokens[-3:]
+    items = [wrapper._framed(context, tokens) for tokens in (wanted, [*wanted[:2], wanted[2] ^ 1])]
+    assert is_greedy(model, items, 2) == [True, False]
+
+
+def test_a_diffusion_models_likelihood_averages_both_orders_whatever_the_batch(llada):
+    wrapper = harness(llada, draws=400, batch_size=64)
+    model, tokenizer, mask = wrapper.model.denoiser, wrapper.model.spec.tokenizer, wrapper.model.spec.tokenizer.mask_id
+    context, (a, b) = tokenizer.encode("The cat"), tokenizer.encode("zq")
+
+    def log_p(pair, place, token):
+        hidden = model(torch.tensor([context + pair]), None, torch.ones(1), torch.ones(1)).hidden[:, place - 2]
+        return float(next(model.head.logits(hidden))[1].log_softmax(1)[0, token])
+
+    expected = (
+        log_p([mask, mask], 0, a) + log_p([a, mask], 1, b) + log_p([mask, mask], 1, b) + log_p([mask, b], 0, a)
+    ) / 2
+    pairs = requests(("The cat", "zq"), ("A much longer context", " than that"))
+    assert wrapper.loglikelihood(pairs[:1])[0][0] == pytest.approx(expected, abs=0.3)
+    together, alone = (harness(llada, batch_size=size).loglikelihood(pairs) for size in (8, 1))
+    assert [x for x, _ in together] == pytest.approx([x for x, _ in alone], rel=1e-5)
+
+
+def test_a_text_longer_than_the_window_has_each_token_scored_once(trained):
+    wrapper, text = harness(trained), "Once there was a cat. " * 6
+    count = len(wrapper.model.spec.tokenizer.encode(text))
+    parts = wrapper._parts([], wrapper.model.spec.tokenizer.encode(text))
+    assert sum(len(part.wanted) for part in parts) == count > 16 >= max(sum(map(len, part)) for part in parts)
+    nats = -wrapper.loglikelihood_rolling(requests((text,)))[0] / count
+    assert nats == pytest.approx(math.log(wrapper.model.spec.tokenizer.vocab_size), rel=0.1)  # it is hardly trained
+
+
+def test_our_checkpoint_is_scored_on_a_local_multiple_choice_task(trained, public_data, tmp_path, capsys):
+    task = {
+        "task": "local_arc",
+        "dataset_path": "json",
+        "dataset_kwargs": {
+            "data_files": {"test": str(public_data / "arc/arc_challenge_test.jsonl")},
+            "cache_dir": str(tmp_path / "datasets"),
+        },
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "{{question}}",
+        "doc_to_choice": "{{options | map(attribute='text') | list}}",
+        "doc_to_target": "{{(options | map(attribute='label') | list).index(answer)}}",
+        "metric_list": [{"metric": "acc"}],
+    }
+    (tmp_path / "arc.yaml").write_text(yaml.safe_dump(task))
+    options = ["task=lm_eval", f"task.include_path={tmp_path}", "task.tasks=local_arc", "task.limit=5", "task.draws=2"]
+    results = evaluate(trained, tmp_path / "out", *options)
+    rows = [json.loads(line) for line in (tmp_path / "out/predictions.jsonl").read_text().splitlines()]
+    assert results["tasks"]["local_arc"]["acc,none"] == sum(row["acc"] for row in rows) / 5
+    assert results["cut"] > 0 and "lost their beginning" in capsys.readouterr().err
+    assert "Name lm-eval's tasks" in refusal(capsys, ["evaluate", f"checkpoint={trained}", "task=lm_eval"])
+
+
+def test_our_script_does_not_hide_hugging_faces_evaluate():
+    code = (
+        "from ccdd.evaluation import lm_eval; lm_eval._import_hugging_face_evaluate(); import evaluate; evaluate.load"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
