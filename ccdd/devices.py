@@ -1,8 +1,10 @@
 """Which device to use, and in what precision."""
 
 import os
+import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Literal, get_args
 
 import torch
@@ -49,11 +51,25 @@ def seconds_for(work: Callable[[], object], device: torch.device, repeats: int =
     return min(times)
 
 
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+def matmul_rate(device: torch.device, dtype: torch.dtype, cpu_size: int = 512) -> float:
     """Floating-point operations a second in a large matrix product."""
-    size = 8192 if device.type == "cuda" else 512
+    size = 8192 if device.type == "cuda" else cpu_size
     matrix = torch.full((size, size), 0.5, dtype=dtype, device=device)
     return 2 * size**3 / seconds_for(lambda: matrix @ matrix, device, repeats=5)
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """Bytes since the last call: a GPU's tensors, or on Linux this whole process."""
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return peak
+    try:
+        found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return None
+    return int(found[1]) * 1024 if found else None
 
 
 def process_device(kind: torch.device, chosen: object = None) -> torch.device:

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -167,11 +168,21 @@ class LanguageModel(Model):
         )
         self.config, self.step, self.weights = opened.config, opened.step, opened.weights
 
+    @cached_property
+    def weights_key(self) -> str:
+        """The same on any machine. Of an outside model it covers the norms, which no precision or quantizing alters."""
+        weights = self.opened.denoiser.parameters()
+        return (
+            digest(w.bfloat16() for w in weights if w.ndim == 1 and not w.is_meta)
+            if self.spec.is_outside
+            else digest(weights)
+        )
+
     def identity(self) -> str:
         """Changes with the weights, and with all else about this model that changes what it writes."""
         if self.spec.is_outside:
             return fingerprint(self.origin.version(), self.loading.quantize, self.bf16, self.chat is not None)
-        return fingerprint(digest(self.opened.denoiser.parameters()), repr(self.spec.process), self.bf16)
+        return fingerprint(self.weights_key, repr(self.spec.process), self.bf16)
 
     def generate(
         self,

@@ -7,7 +7,7 @@ checkpoint: null  # a run folder, a .ckpt file, a model's folder, a hub id, or a
 weights: auto  # ema, raw, or auto (ema if there is one)
 encoder:
   name: null  # where the checkpoint's encoder is now, if it has moved
-seq_len: null  # outside models: tokens in a row of text; null is their window, up to 1,024
+seq_len: null  # tokens in a row, for an outside model (null: its window, up to 1,024) or task=speed (null: 128)
 seed: 0
 batch_size: 32  # changes no figure, beyond rounding
 device: auto

@@ -7,6 +7,7 @@ encoding: utf-8  # of prompt_file
 template: null  # text with gaps: "the {2} sat on {3}" asks for 2 tokens and then 3
 length: null  # tokens, the prompt's included; null is the model's window, and more slides it
 new_tokens: null  # in place of length: tokens after the prompt; an outside model writes 128 without either
+probe: null  # the probe.json of task=probe, which gives up hopeless samples
 trajectory: false  # also write trajectory.html, which plays the denoising
 seed: 0
 batch_size: 64  # changes no draw, though rounding can tip a close one

@@ -96,6 +96,32 @@ sampler:  # stored as the checkpoint's defaults; `ccdd sample --help` explains t
   remask_rate: 0.05
   corrections: 0
 
+probe:  # hidden-state probing during training; `ccdd evaluate task=probe --help` explains the options
+  every: null  # steps; null is off
+  benchmark: null  # null is the run's own validation puzzles, or `file`
+  file: null
+  match: exact
+  run_code: false
+  limit: 256
+  new_tokens: null
+  capture: null
+  regions: 1
+  components: 64
+  shuffles: 1
+
+icl:  # in-context learning during training, with as many examples as fit; `task=icl --help` explains the options
+  every: null  # steps; null is off
+  experiments: [abstract, flip, position, direction]
+  limit: 32
+  shots: [8]
+  examples: 32
+  points: 4
+  seeds: 1
+  datasets: null
+  binary: words  # built in, and short
+  folder: null
+  file: null
+
 trainer:
   accelerator: auto  # auto, cpu or cuda
   devices: auto  # on each node: a number, a list of GPUs, or auto (all GPUs, or one CPU process)
@@ -104,4 +130,5 @@ trainer:
   precision: auto  # auto (bf16-mixed where the GPU has it), bf16-mixed or 32-true
   compile: auto  # auto is on for GPUs that have bf16
   activation_checkpointing: false
+  experts: auto  # moedit: split, grouped or dense; the same result, and task=speed tells which is fastest
   peak_tflops: null  # one device's peak rate, for MFU; null looks it up or measures it

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ccdd.backbones.architecture import Architecture
+from ccdd.backbones.experts import Dispatch, Experts
 from ccdd.backbones.head import VocabularyHead, aligned
 from ccdd.backbones.layers import MLP_RATIO, AdaptiveNorm, ClockEmbedding, Context, rotary_tables, zero_linear
 from ccdd.diffusion.denoiser import Cache, Denoised, Routing
@@ -82,6 +83,16 @@ class Backbone(nn.Module, ABC):
         """The blocks' and the head's matrix products, forward and backward. Recomputation is not counted."""
         blocks = tokens * len(self.blocks) * self.block_flops(length)
         return (3 + self.self_conditioning) * blocks + 6 * head_rows * self.head.weight.numel()
+
+    def tune(self, dispatch: Dispatch, compile: bool, **options: Any) -> None:
+        """Choose how the same function is computed. Compiling is in place, so the weights keep their names."""
+        for module in self.modules():
+            if isinstance(module, Experts):
+                module.dispatch = dispatch
+        if compile:
+            self.head.fuse(**options)
+            for block in self.blocks:
+                block.compile(**options)
 
     def run(self, block: nn.Module, *inputs: Any) -> Any:
         if self.activation_checkpointing and torch.is_grad_enabled():

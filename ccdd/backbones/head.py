@@ -23,7 +23,7 @@ def aligned(vocab_size: int) -> int:
 
 
 def chunk_rows(columns: int, device_type: str) -> int:
-    return max(MIN_CHUNK_ROWS, CHUNK_ELEMENTS[device_type] // columns)
+    return max(1, CHUNK_ELEMENTS[device_type] // columns // MIN_CHUNK_ROWS) * MIN_CHUNK_ROWS
 
 
 def chunks(hidden: Tensor, columns: int) -> Iterator[slice]:
@@ -38,26 +38,51 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, loss_and_gradient: LossAndGradient) -> Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        total = weight.new_zeros(())
-        d_hidden, d_weight, d_bias = torch.empty_like(hidden), torch.zeros_like(weight), torch.zeros_like(bias)
+        total, d_hidden, d_bias = weight.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(bias)
+        d_weight = torch.empty_like(weight) if len(hidden) and dtype == weight.dtype else torch.zeros_like(weight)
         with torch.autocast(device, enabled=False):
             inputs, matrix, offset = hidden.to(dtype), weight.to(dtype), bias.to(dtype)
             for rows in chunks(hidden, len(weight)):
-                loss, d_logits = loss_and_gradient(F.linear(inputs[rows], matrix, offset).to(weight.dtype), rows)
+                loss, d_logits = loss_and_gradient(F.linear(inputs[rows], matrix, offset), rows)
                 total += loss
-                d_bias += d_logits.sum(0)
+                d_bias += d_logits.sum(0, dtype=bias.dtype)
                 d_logits = d_logits.to(dtype)
                 d_hidden[rows] = d_logits @ matrix
                 if dtype == weight.dtype:
-                    d_weight.addmm_(d_logits.T, inputs[rows])
+                    d_weight.addmm_(d_logits.T, inputs[rows], beta=rows.start > 0)
                 else:
                     d_weight += d_logits.T @ inputs[rows]
-        ctx.save_for_backward(d_hidden, d_weight, d_bias)
+                del d_logits  # before the next chunk is made
+        ctx.gradients = d_hidden, d_weight, d_bias
         return total
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * d_total for gradient in ctx.saved_tensors), None
+        gradients, ctx.gradients = ctx.gradients, None  # handed over, so that autograd need not copy them
+        return *(gradient.mul_(d_total) for gradient in gradients), None
+
+
+def _precise(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def _cross_entropy_in_place(logits: Tensor, target: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """`target` and `weight` are [n, 1]. The gradient is weight · (softmax − one-hot)."""
+    logits = _precise(logits)
+    weight = weight.to(logits.dtype)
+    logits -= logits.amax(1, keepdim=True)
+    at_target = logits.gather(1, target)
+    mass = logits.exp_().sum(1, keepdim=True)
+    return (weight * (mass.log() - at_target)).sum(), logits.mul_(weight / mass).scatter_add_(1, target, -weight)
+
+
+def _cross_entropy_to_fuse(logits: Tensor, target: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The same, in a form that compiles to one kernel, which reads and writes the logits' own precision."""
+    precise = _precise(logits)
+    total = precise.logsumexp(1, keepdim=True)
+    one_hot = torch.arange(logits.shape[1], device=logits.device) == target
+    gradient = weight * ((precise - total).exp() - one_hot.to(precise.dtype))
+    return (weight * (total - precise.gather(1, target))).sum(), gradient.to(logits.dtype)
 
 
 class VocabularyHead(nn.Module):
@@ -71,6 +96,21 @@ class VocabularyHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(aligned(vocab_size)))
         ids = torch.arange(aligned(vocab_size), device="cpu")  # also where the weights are made without storage
         self.register_buffer("banned", (ids == mask_id) | (ids >= vocab_size), persistent=False)
+        self.kernel: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = _cross_entropy_in_place
+
+    def fuse(self, **options: Any) -> None:
+        """Compile the cross-entropy, once for any number of rows."""
+        compiled = torch.compile(_cross_entropy_to_fuse, fullgraph=True, **options)
+
+        def kernel(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+            inputs = tuple(
+                tensor.detach() for tensor in inputs
+            )  # or the compiler would also watch what they are views of
+            for tensor in inputs:
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+            return compiled(*inputs)
+
+        self.kernel = kernel
 
     def _offset(self) -> Tensor:
         return self.bias.masked_fill(self.banned, -torch.inf)
@@ -84,19 +124,15 @@ class VocabularyHead(nn.Module):
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         def loss_and_gradient(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-            target, weight = targets[rows, None], weights[rows, None].to(logits.dtype)
-            logits -= logits.amax(1, keepdim=True)
-            at_target = logits.gather(1, target)
-            mass = logits.exp_().sum(1, keepdim=True)
-            gradient = logits.mul_(weight / mass).scatter_add_(1, target, -weight)  # weight · (softmax − one-hot)
-            return (weight * (mass.log() - at_target)).sum(), gradient
+            return self.kernel(logits, targets[rows, None], weights[rows, None])
 
         return _ChunkedLoss.apply(hidden, self.weight, self._offset(), loss_and_gradient)
 
     def weighted_loss(self, hidden: Tensor, criterion: Criterion, weights: Tensor) -> Tensor:
         def loss_and_gradient(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
             with torch.enable_grad():
-                loss = (criterion(logits.requires_grad_(), rows) * weights[rows]).sum()
+                logits = _precise(logits).requires_grad_()
+                loss = (criterion(logits, rows) * weights[rows]).sum()
             return loss.detach(), torch.autograd.grad(loss, logits)[0]
 
         return _ChunkedLoss.apply(hidden, self.weight, self._offset(), loss_and_gradient)

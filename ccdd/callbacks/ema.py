@@ -1,5 +1,7 @@
 """An exponential moving average of the denoiser, kept beside the raw weights and used for validation."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +41,14 @@ class EMA(Callback):
             raw = weight.clone()
             weight.copy_(self.averages[name])
             self.averages[name].copy_(raw)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._swap()

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from ccdd.evaluation.solving import solve
+from ccdd.analysis.solving import solve
 from ccdd.puzzles.base import Puzzle
 
 

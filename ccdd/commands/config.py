@@ -30,7 +30,8 @@ NAMES = (
         "encoder.name",
         "tokenizer.name",
         "task.judge",
-        "task.include_path",
+        *("task.include_path", "task.file", "task.folder", "task.ar", "task.label_column", "task.text_columns"),
+        *("probe", "probe.file", "icl.file", "icl.folder"),
     ),
     *(
         "data.train",
@@ -42,6 +43,8 @@ NAMES = (
         "data.response_column",
     ),
 )
+# task=speed names these as training does, though here they are values and may be lists.
+ALIASES = {("evaluate", "model"): "task.model", ("evaluate", "size"): "task.size"}
 
 
 def group_options(group: str) -> list[str]:
@@ -102,6 +105,8 @@ def read_settings(command: str, arguments: list[str], folder: str | None = None)
     for argument in arguments:
         key, equals, value = argument.partition("=")
         require(equals and key, f"{argument!r} is not an option. Write options as name=value, or see `--help`.")
+        key = ALIASES.get((command, key), key)
+        argument = f"{key}={value}"
         if key in TEXT or (key in NAMES and not re.fullmatch(r"""null|\[.*\]|'.*'|".*\"""", value)):
             require(key in TEXT or value, f"{key} is empty. Give it a value, or leave it out.")
             require(not re.search("[\ud800-\udfff]", value), f"{key} holds bytes that are not text. Give it in UTF-8.")

@@ -2,17 +2,18 @@
 
 import importlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from pydantic import PositiveInt
 
 from ccdd.adapters.origin import locate
-from ccdd.commands.config import group_options
+from ccdd.commands.config import group_options, read_settings
 from ccdd.commands.outputs import ModelOptions, output_folder, split_sampler
 from ccdd.data.sources import make_source
 from ccdd.errors import require
-from ccdd.evaluation.task import Job, write_results
+from ccdd.evaluation.task import Job, axis, write_results
 from ccdd.storage import cache_root
 from ccdd.validation import validated
 
@@ -33,6 +34,18 @@ class Settings(ModelOptions):
     data: dict[str, Any] | None = None
 
 
+def _untrained(task: Any, seq_len: int | None) -> list[tuple[str, Any]]:
+    """The name and spec of each model and size, as `ccdd train` would build it."""
+    from ccdd.training.assemble import untrained_spec
+    from ccdd.training.settings import TrainSettings
+
+    specs = []
+    for size, model in product(axis(task.size, "size"), axis(task.model, "model")):
+        config = read_settings("train", [f"model={model}", f"size={size}", f"seq_len={seq_len or 128}", "p_prompt=0"])
+        specs.append((f"{model} {size}", untrained_spec(validated(TrainSettings, config), task.vocab_size)))
+    return specs
+
+
 def run(config: dict[str, Any], chosen: list[str]) -> None:
     """A task is a module of `ccdd.evaluation` with a `Settings` dataclass and an `evaluate` function."""
     require(
@@ -49,6 +62,8 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         options |= {"sampler": sampler} | {key: others.pop(key) for key in ("seeds", "num_samples") if key in others}
     task, settings = importlib.import_module(f"ccdd.evaluation.{name}"), validated(Settings, others)
     task_settings = validated(task.Settings, options)
+    if name == "speed" and not settings.checkpoint:
+        task_settings = replace(task_settings, specs=_untrained(task_settings, settings.seq_len))
     names = [settings.checkpoint] if isinstance(settings.checkpoint, str) else settings.checkpoint or []
     job = Job(
         checkpoints={name: locate(name) for name in names},

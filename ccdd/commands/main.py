@@ -26,18 +26,23 @@ class _Console(logging.Handler):
         tqdm.write(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), sys.stderr)
 
 
-def _help(command: str) -> str:
+def _help(command: str, options: list[str]) -> str:
     from ccdd.commands.config import CONFIGS, group_options
 
     text = (CONFIGS / f"{command}.yaml").read_text(encoding="utf-8")
-    defaults, _, options = text.partition("\n\n")
+    defaults, _, own = text.partition("\n\n")
     groups = re.findall(r"^  - (\w+): (\w+)", defaults, re.MULTILINE)
     lines = [f"  {group}={default}  ({', '.join(group_options(group))})" for group, default in groups]
     usage = f"usage: ccdd {command} [--cfg] [--config-dir FOLDER] name=value ...\n\n{COMMANDS[command]}"
-    flags = "--cfg prints the composed settings, those of the chosen groups included, and stops."
-    return "\n\n".join(
-        [usage, flags, *(["Groups:\n" + "\n".join(lines)] if lines else []), options if groups else text]
-    )
+    flags = "--cfg prints the composed settings and stops. --help after a group's choice also explains its options."
+    files = {
+        option: CONFIGS / f"{option.replace('=', '/', 1)}.yaml"
+        for option in options
+        if re.fullmatch(r"\w+=\w+", option)
+    }
+    chosen = [f"{option}:\n{file.read_text(encoding='utf-8')}" for option, file in files.items() if file.is_file()]
+    listing = ["Groups:\n" + "\n".join(lines)] if lines else []
+    return "\n\n".join([usage, flags, *listing, own if groups else text, *chosen]).replace("# @package _global_\n", "")
 
 
 def _run(command: str, arguments: list[str]) -> None:
@@ -53,7 +58,7 @@ def _run(command: str, arguments: list[str]) -> None:
     if flags.cfg and "job" in options:  # Hydra's own spelling is `--cfg job`
         options.remove("job")
     if flags.help:
-        print(_help(command))
+        print(_help(command, options))
         return
     config = read_settings(command, options, flags.config_dir)
     if flags.cfg:

@@ -3,7 +3,7 @@
 import json
 import logging
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ccdd.adapters.origin import locate
 from ccdd.commands.outputs import ModelOptions, output_folder, split_sampler
@@ -15,6 +15,9 @@ from ccdd.evaluation.trajectory import write_trajectory
 from ccdd.pretrained import LanguageModel
 from ccdd.storage import cache_root, write_text
 from ccdd.validation import validated
+
+if TYPE_CHECKING:
+    from ccdd.analysis.probing.saved import SavedProbe
 
 log = logging.getLogger(__name__)
 SHOWN = 16  # samples on the terminal and on the trajectory page
@@ -30,6 +33,7 @@ class Settings(ModelOptions):
     length: int | None
     new_tokens: int | None
     encoding: str
+    probe: str | None
     trajectory: bool
 
 
@@ -37,6 +41,18 @@ def _read_prompts(path: str, encoding: str) -> list[str]:
     """Through the readers of `data=text`, so a prompt file may be saved in any way that a corpus may."""
     source = make_source({"kind": "text", "valid": path, "encoding": encoding})
     return [record.text for record in source.corpus("valid", 1, cache_root()).records()]
+
+
+def _read_probe(path: str, options: dict[str, Any]) -> "SavedProbe":
+    from ccdd.analysis.probing.saved import SavedProbe  # scikit-learn is slow to import, and seldom needed here
+
+    probe = SavedProbe.read(path)
+    for name, value in options.items():
+        require(
+            value is None or value == getattr(probe.sampler, name),
+            f"The probe was calibrated with {name}={getattr(probe.sampler, name)}. Leave out {name}, or fit another.",
+        )
+    return probe
 
 
 def run(config: dict[str, Any], chosen: list[str]) -> None:
@@ -51,15 +67,27 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         settings.prompt if settings.prompt_file is None else _read_prompts(settings.prompt_file, settings.encoding)
     )
 
+    probe = None if settings.probe is None else _read_probe(settings.probe, options)
+
     model = LanguageModel(locate(settings.checkpoint), settings.loading(), settings.chat)
-    sampler = model.sampler(**options)
-    canvases = model.canvases(settings.num_samples, prompts, settings.template, settings.length, settings.new_tokens)
-    samples = model.sample(canvases, sampler, settings.seed, settings.batch_size, SHOWN * settings.trajectory, True)
+    sampler = model.sampler(**options) if probe is None else probe.sampler
+    sized = settings.template or settings.length or settings.new_tokens
+    new_tokens = settings.new_tokens if sized or probe is None else probe.new_tokens
+    canvases = model.canvases(settings.num_samples, prompts, settings.template, settings.length, new_tokens)
+    drawing = (settings.seed, settings.batch_size, SHOWN * settings.trajectory, True)
+    if probe is None:
+        samples = model.sample(canvases, sampler, *drawing)
+    else:
+        from ccdd.analysis.probing.live import sample_selectively
+
+        samples = sample_selectively(model, probe, canvases, *drawing)
 
     origin = {"checkpoint": model.path, "step": model.step, "weights": model.weights, "chat": bool(model.chat)}
     lines = []
     for sample in samples:
         line: dict[str, Any] = {"text": sample.text, "nfe": sample.nfe, "index": sample.index}
+        if probe is not None:
+            line |= {"text": "" if sample.stopped else sample.text, "stopped": sample.stopped}
         if prompts is not None:
             line["prompt"] = prompts if isinstance(prompts, str) else prompts[sample.index // settings.num_samples]
         lines.append(line)
@@ -74,7 +102,9 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         write_trajectory(page := fresh_path(folder / "trajectory.html"), samples, model.spec.tokenizer, title)
         log.info(f"{page} plays the denoising.")
     for sample in samples[:SHOWN]:
-        print(f"[{sample.index}] {printable(sample.text.strip())}\n")
+        print(f"[{sample.index}] {'(given up)' if sample.stopped else printable(sample.text.strip())}\n")
     passes = sum(sample.nfe for sample in samples) / len(samples)
     steps = "" if model.spec.process.decoding == "causal" else f"{sampler.steps} steps, "
     log.info(f"{len(samples)} samples in {path}: {steps}{passes:.1f} network passes each.")
+    if probe is not None:
+        log.info(f"The probe gave up {sum(sample.stopped for sample in samples)} of them.")

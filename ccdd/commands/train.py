@@ -80,8 +80,10 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         log.info(f"{folder.path} has already trained for {folder.step} steps. Raise max_steps to go on.")
         return
 
+    analyses = assemble.make_analyses(settings, source)
     encoder = assemble.make_encoder(settings, data, earlier, device)
-    spec = assemble.make_spec(settings, data, encoder, earlier)
+    spec = assemble.make_spec(settings, data.tokenizer, source.layout, encoder, earlier)
+    assemble.choose_monitor(settings, spec, source)
     module = assemble.make_module(
         settings, spec, encoder, device, {"config": config, "data_key": data.key, "valid_key": data.valid.key}
     )
@@ -103,7 +105,7 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     log.info(f"Training {spec.name} ({count:,} parameters, {spec.tokenizer.vocab_size:,} tokens) in {folder.path}")
     with folder.claimed():
         module.run["run_id"] = folder.run_id()
-        trainer = make_trainer(settings, folder, module, data, device, cache)
+        trainer = make_trainer(settings, folder, module, data, device, cache, analyses)
         if is_first_rank():
             folder.write_config(config)
         try:

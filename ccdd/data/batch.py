@@ -1,6 +1,7 @@
 """What the loaders hand to training and evaluation."""
 
 from dataclasses import dataclass, fields, replace
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,7 @@ class Batch:
     step_scored: int = 0  # scored tokens of this step, over all devices
     step_real: int = 0  # real tokens of this step, over all devices
     position: Any = None  # plain values from which a stream continues after this step
+    head_rows: list[int] | None = None  # each row's masked positions, counted before it goes to a GPU
 
     @property
     def attention_mask(self) -> Tensor | None:
@@ -39,4 +41,7 @@ class Batch:
 
     def split(self, size: int) -> list["Batch"]:
         """Consecutive parts of at most `size` rows."""
-        return [self._map(lambda tensor, i=i: tensor[i : i + size]) for i in range(0, len(self.tokens), size)]
+        parts = (slice(start, start + size) for start in range(0, len(self.tokens), size))
+        return [
+            replace(self._map(itemgetter(rows)), head_rows=self.head_rows and self.head_rows[rows]) for rows in parts
+        ]

@@ -13,7 +13,7 @@ from ccdd.data.columns import Columns
 from ccdd.data.corpus import Anchor, Record
 from ccdd.data.delimited import read_delimited
 from ccdd.data.lines import Lines, open_bytes, too_long
-from ccdd.errors import UserError, first_line
+from ccdd.errors import UserError, first_line, require
 
 Format = Literal["txt", "jsonl", "csv", "tsv", "parquet"]
 SUFFIXES: dict[str, Format] = {
@@ -37,6 +37,23 @@ class FileOptions:
     delimiter: str | None
     quotes: bool | None
     header: bool
+
+
+def checked_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError as error:
+        raise UserError(f"data.encoding={name} is unknown. Use a name such as utf-8 or cp1252.") from error
+    return name
+
+
+def checked_delimiter(given: str | None) -> str | None:
+    delimiter = "\t" if given in ("tab", "\\t") else given
+    require(
+        delimiter is None or (len(delimiter) == 1 and delimiter not in '"\r\n'),
+        f"data.delimiter cannot be {delimiter!r}. Give the one character between fields, or 'tab'.",
+    )
+    return delimiter
 
 
 def format_of(name: str) -> Format:

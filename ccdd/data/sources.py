@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from ccdd.data.corpus import Language, Source
+from ccdd.data.few_shot import FewShotSource
 from ccdd.data.grids import GridsSource
 from ccdd.data.hub import HubSource
 from ccdd.data.random_words import RandomSource
@@ -17,7 +18,8 @@ from ccdd.puzzles.source import PuzzleSource
 __all__ = ["Language", "Source", "make_source"]
 
 KINDS: dict[str, type[Source]] = {
-    source.kind: source for source in (StoriesSource, GridsSource, RandomSource, TextSource, HubSource, PuzzleSource)
+    source.kind: source
+    for source in (StoriesSource, GridsSource, RandomSource, FewShotSource, TextSource, HubSource, PuzzleSource)
 }
 
 

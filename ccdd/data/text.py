@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from ccdd.data.caching import file_digest
 from ccdd.data.corpus import SplitName
-from ccdd.data.readers import FileOptions, Format, format_of, read_file
+from ccdd.data.readers import FileOptions, Format, checked_delimiter, checked_encoding, format_of, read_file
 from ccdd.data.shards import Shard, ShardedSource
 from ccdd.errors import UserError, require
 
@@ -82,16 +82,7 @@ class TextSource(ShardedSource):
             require(all(_listed(given)), f"data.{key} holds an empty path. Give a file, a folder or a glob.")
             paths = [_absolute(pattern) for pattern in _listed(given)]
             setattr(self, key, paths[0] if isinstance(given, str) else paths or None)
-        try:
-            "a".encode(self.encoding)
-        except LookupError as error:
-            raise UserError(f"data.encoding={self.encoding} is unknown. Use a name such as utf-8 or cp1252.") from error
-        if self.delimiter in ("tab", "\\t"):
-            self.delimiter = "\t"
-        require(
-            self.delimiter is None or (len(self.delimiter) == 1 and self.delimiter not in '"\r\n'),
-            f"data.delimiter cannot be {self.delimiter!r}. Give the one character between fields, or 'tab'.",
-        )
+        self.encoding, self.delimiter = checked_encoding(self.encoding), checked_delimiter(self.delimiter)
 
     @property
     def has_validation(self) -> bool:

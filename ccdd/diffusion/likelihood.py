@@ -40,7 +40,8 @@ def token_nats(
         return summed(model.head, hidden, where, criterion, clean.tokens, noisy, m[:, None].expand_as(where))
 
     if process.decoding != "diffusion":
-        return summed(model.head, process.predict_directly(model, clean), clean.scored, cross_entropy, clean.tokens)
+        hidden = process.predict_directly(model, clean)[clean.scored]
+        return summed(model.head, hidden, clean.scored, cross_entropy, clean.tokens)
     if noising.masks_only:
         # Give each token a uniform reveal time. The k-th smallest is the clock at which k are masked, and for k
         # uniform on 1..n, n times their mean cross-entropy has the expectation of the m′/m-weighted integral.

@@ -13,6 +13,7 @@ from ccdd.errors import require
 
 TIME_MARGIN = 1e-4  # training times keep this far from 0 and 1, where weights diverge
 MAX_LATENT_WEIGHT = 10.0
+ROUND = 64  # rows of the head, for a GPU's matrix kernels
 TokenWeight = Literal["bound", "linear", "constant"]  # m′/m, 2(1 − t) or 1
 LatentWeight = Literal["inverse_signal", "inverse_snr", "constant"]  # 1/(1 − t), t/(1 − t) or 1
 
@@ -26,6 +27,22 @@ class Losses(NamedTuple):
     balance: Tensor  # the router's loss, over the real tokens
     head_rows: int  # positions that the vocabulary head was applied to
     routing: Routing | None
+
+
+class _Noised(NamedTuple):
+    t: Tensor  # [B]
+    m: Tensor  # [B]
+    tokens: Tensor  # [B, L]
+    needed: Tensor  # [B, L] bool: where the head is applied
+
+
+def _positions(needed: Tensor, count: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Their rows and columns, and a weight of 1. A known count is rounded up, with others at a weight of 0."""
+    flat = needed.flatten()
+    places = (
+        flat.nonzero()[:, 0] if count is None else (~flat).byte().argsort(stable=True)[: -(-count // ROUND) * ROUND]
+    )
+    return places // needed.shape[1], places % needed.shape[1], flat[places].float()
 
 
 @dataclass(frozen=True)
@@ -46,14 +63,7 @@ class Objective:
         for name in ("gamma_disc", "gamma_cont", "gamma_balance"):
             require(getattr(self, name) >= 0, f"loss.{name} is {getattr(self, name)}. It cannot be negative.")
 
-    def __call__(self, model: Trainable, process: Process, clean: Clean, noise: Noise, batch_size: int) -> Losses:
-        """`noise.index` holds each row's slot among the step's `batch_size`, over which times are stratified."""
-        if process.decoding != "diffusion":
-            targets = clean.tokens[clean.scored]
-            weights = targets.new_ones(len(targets)).float()
-            loss = model.head.cross_entropy(process.predict_directly(model, clean), targets, weights)
-            zero = loss.new_zeros(())
-            return Losses(loss, zero, zero, zero, len(targets), None)
+    def _noised(self, process: Process, clean: Clean, noise: Noise, batch_size: int) -> _Noised:
         t = TIME_MARGIN + (1 - 2 * TIME_MARGIN) * noise.strata("time", batch_size)
         m = process.schedule.token_clock(t)
         if not process.tokens.masks_only:
@@ -61,6 +71,28 @@ class Objective:
         if self.p_prompt > 0:
             clean = clean._replace(scored=clean.scored & ~random_prompts(clean.scored, self.p_prompt, noise))
         tokens = process.noisy_tokens(clean, m, noise)
+        needed = clean.scored & (tokens == process.tokens.mask_id) if process.tokens.masks_only else clean.scored
+        return _Noised(t, m, tokens, needed)
+
+    def head_rows(self, process: Process, clean: Clean, noise: Noise, batch_size: int) -> list[int]:
+        """How many positions of each row will need the head. The CPU can tell, as any device draws the same noise."""
+        diffuses = process.decoding == "diffusion"
+        return (self._noised(process, clean, noise, batch_size).needed if diffuses else clean.scored).sum(1).tolist()
+
+    def __call__(
+        self, model: Trainable, process: Process, clean: Clean, noise: Noise, batch_size: int, count: int | None = None
+    ) -> Losses:
+        """`noise.index` holds each row's slot among the step's `batch_size`, over which times are stratified.
+
+        With `count`, the sum of `head_rows`, nothing here waits for the device.
+        """
+        if process.decoding != "diffusion":
+            rows, columns, weights = _positions(clean.scored, count)
+            hidden = process.predict_directly(model, clean)[rows, columns]
+            loss = model.head.cross_entropy(hidden, clean.tokens[rows, columns], weights)
+            zero = loss.new_zeros(())
+            return Losses(loss, zero, zero, zero, len(rows) if count is None else count, None)
+        t, m, tokens, _ = noised = self._noised(process, clean, noise, batch_size)
 
         latents = estimate = None
         if model.latent_dim:
@@ -75,14 +107,14 @@ class Objective:
                 estimate = first * (kept & (noise.uniform("self") < 0.5))[:, None, None]
         output = model(tokens, latents, m, t, clean.attention_mask, estimate)
 
-        token_loss, head_rows = self._token_loss(model.head, process, clean, tokens, output.hidden, t, m)
+        token_loss, head_rows = self._token_loss(model.head, process, clean, noised, output.hidden, count)
         latent_loss = error = balance = token_loss.new_zeros(())
         if output.latents is not None:
             errors = clean.over_real((output.latents.float() - process.target(clean)).square().mean(-1)) * kept
             latent_loss, error = (errors * self._latent_weights(t).float()).sum(), errors.detach().sum()
         if output.routing is not None:
             balance = clean.over_real(output.routing.imbalance[:, None].expand(tokens.shape)).sum()
-        return Losses(token_loss, latent_loss, error, balance, head_rows, output.routing)
+        return Losses(token_loss, latent_loss, error, balance, head_rows if count is None else count, output.routing)
 
     def total(self, losses: Losses, scored: int, real: int) -> Tensor:
         """This part's share of the mean loss of a step that has so many scored and real tokens."""
@@ -95,20 +127,18 @@ class Objective:
         return ((t if self.latent_weight == "inverse_snr" else 1) / (1 - t)).clamp(max=MAX_LATENT_WEIGHT)
 
     def _token_loss(
-        self, head: TrainableHead, process: Process, clean: Clean, tokens: Tensor, hidden: Tensor, t: Tensor, m: Tensor
+        self, head: TrainableHead, process: Process, clean: Clean, noised: _Noised, hidden: Tensor, count: int | None
     ) -> tuple[Tensor, int]:
-        noising = process.tokens
-        needed = clean.scored & (tokens == noising.mask_id) if noising.masks_only else clean.scored
-        rows, columns = needed.nonzero(as_tuple=True)
-        hidden, targets, t, m = hidden[rows, columns], clean.tokens[rows, columns], t[rows], m[rows]
+        noising, (rows, columns, used) = process.tokens, _positions(noised.needed, count)
+        hidden, targets, t, m = hidden[rows, columns], clean.tokens[rows, columns], noised.t[rows], noised.m[rows]
         if self.token_weight == "linear":
             weights = 2 * (1 - t)
         else:
             weights = process.schedule.token_speed(t) / m if self.token_weight == "bound" else torch.ones_like(t)
         if noising.masks_only:
-            return head.cross_entropy(hidden, targets, weights.float()), len(rows)
+            return head.cross_entropy(hidden, targets, weights.float() * used), len(rows)
 
-        noisy = tokens[rows, columns]
+        noisy = noised.tokens[rows, columns]
         if self.token_weight == "bound":
             jumps = noising.rate(noisy, m) / noising.probability(noisy, (noisy == targets).double(), m)
             weights = process.schedule.token_speed(t) * jumps
@@ -122,7 +152,7 @@ class Objective:
         def criterion(logits: Tensor, part: slice) -> Tensor:
             return noising.divergence(logits, targets[part], noisy[part], m[part])
 
-        return head.weighted_loss(hidden, criterion, weights.float()), len(rows)
+        return head.weighted_loss(hidden, criterion, weights.float() * used), len(rows)
 
 
 def random_prompts(scored: Tensor, probability: float, noise: Noise) -> Tensor:

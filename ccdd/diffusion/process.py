@@ -38,11 +38,11 @@ class Process:
     decoding: Decoding = "diffusion"
 
     def predict_directly(self, model: Denoiser, clean: Clean) -> Tensor:
-        """A baseline's head input [N, D] at the scored positions. Their cross-entropy is its exact likelihood."""
+        """A baseline's head input [B, L, D]. The cross-entropy at the scored positions is its exact likelihood."""
         tokens, clock = clean.tokens, clean.tokens.new_ones(len(clean.tokens)).float()
         if self.decoding == "looped":
             tokens = tokens.masked_fill(clean.scored, self.tokens.mask_id)
-        return model(tokens, None, clock, clock, clean.attention_mask).hidden[clean.scored]
+        return model(tokens, None, clock, clock, clean.attention_mask).hidden
 
     def target(self, clean: Clean) -> Tensor:
         """z_0 [B, L, d]."""

@@ -85,7 +85,7 @@ def _decodes_to(model: Model, clean: Clean) -> Tensor:
     """[B] bool. Diffusion writes its surest token first, and a row is given up at its first wrong one."""
     process, mask_id = model.spec.process, model.spec.tokenizer.mask_id
     if process.decoding != "diffusion":
-        hidden = process.predict_directly(model.denoiser, clean)
+        hidden = process.predict_directly(model.denoiser, clean)[clean.scored]
         return summed(model.denoiser.head, hidden, clean.scored, _missed, clean.tokens) == 0
     masks_only, wrong = process.tokens.masks_only, torch.zeros_like(clean.scored[:, 0])
     reveal = "confidence" if masks_only else "ancestral"

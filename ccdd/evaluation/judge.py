@@ -32,7 +32,7 @@ class Judge:
         contexts = tokens.new_tensor([context for _, _, context in windows])
         scored = torch.arange(tokens.shape[1], device=model.device) >= contexts[:, None]
         clean = Clean(tokens, scored if real is None else scored & real, real)
-        hidden = model.spec.process.predict_directly(model.denoiser, clean)
+        hidden = model.spec.process.predict_directly(model.denoiser, clean)[clean.scored]
         return summed(model.denoiser.head, hidden, clean.scored, cross_entropy, tokens).tolist()
 
     def score(self, texts: Sequence[str], prompts: Sequence[str]) -> list[tuple[float, int]]:

@@ -1,5 +1,6 @@
 """Figures. They are drawn without pyplot, so no display is needed and no global state changes."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,23 @@ LIKELIHOODS = {
     "ppl_paper": "ppl_paper (not a bound)",
     "nll_joint_bound": "nll_joint_bound",
 }
+# The further panels of loss.png, and their columns.
+WATCHED = {
+    "Puzzles": "val/accuracy",
+    "Probing": "probe/(accuracy|auc_nested|auc_shuffled)",
+    "In-context learning": "icl/.*(accuracy|gap|ddr|flip_outside)",
+}
+
+
+def tidy(panel: Any) -> Any:
+    panel.grid(alpha=0.25, which="both")
+    panel.spines[["top", "right"]].set_visible(False)
+    return panel
 
 
 def panels(count: int, width: float = 5.2) -> tuple[Figure, list[Any]]:
     figure = Figure(figsize=(width * count, 4), layout="constrained")
-    axes = list(figure.subplots(1, count, squeeze=False)[0])
-    for panel in axes:
-        panel.grid(alpha=0.25, which="both")
-        panel.spines[["top", "right"]].set_visible(False)
-    return figure, axes
+    return figure, [tidy(panel) for panel in figure.subplots(1, count, squeeze=False)[0]]
 
 
 def plain(label: str) -> str:
@@ -51,11 +60,18 @@ def save(figure: Figure, path: Path) -> None:
 
 
 def plot_losses(history: History, path: Path) -> None:
-    accuracy = series(history, "val/accuracy")
-    figure, (training, validation, *puzzles) = panels(3 if accuracy[0] else 2)
-    for panel in puzzles:
-        panel.plot(*accuracy, marker="o")
-        panel.set(title="Validation", xlabel="optimizer step", ylabel="accuracy", xlim=(0, None), ylim=(-0.02, 1.02))
+    columns = list(dict.fromkeys(name for figures in history.values() for name in figures))
+    watched = {
+        title: names
+        for title, pattern in WATCHED.items()
+        if (names := [c for c in columns if re.fullmatch(pattern, c)])
+    }
+    figure, (training, validation, *others) = panels(2 + len(watched))
+    for (title, names), panel in zip(watched.items(), others, strict=True):
+        for name in names:
+            panel.plot(*series(history, name), marker=".", label=name.partition("/")[2].replace("_", " "))
+        panel.set(title=title, xlabel="optimizer step", xlim=(0, None), ylim=(min(-0.02, panel.get_ylim()[0]), 1.02))
+        panel.legend(frameon=False, fontsize="small")
     for name in ("loss", "token_loss", "latent_loss"):
         steps, values = series(history, f"train/{name}")
         if steps and (name == "loss" or series(history, "train/latent_loss")[0]):

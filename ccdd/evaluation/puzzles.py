@@ -10,10 +10,10 @@ from matplotlib.ticker import ScalarFormatter
 from pydantic import NonNegativeInt, PositiveInt
 from tqdm.auto import tqdm
 
+from ccdd.analysis.solving import Answer, Lesson, solve
 from ccdd.data.sources import make_source
 from ccdd.errors import UserError, require
 from ccdd.evaluation.plots import error_bars, panels, plain, save
-from ccdd.evaluation.solving import Answer, Lesson, solve
 from ccdd.evaluation.tables import print_table
 from ccdd.evaluation.task import Job, Run, axis
 from ccdd.metrics.quality import proportion

@@ -1,6 +1,5 @@
 """`task=sweep`: sample quality over steps, guidance, reveal rules and seeds, beside real held-out text."""
 
-import json
 import logging
 import time
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from ccdd.pretrained import LanguageModel
 from ccdd.sampling.generate import Sample
 from ccdd.sampling.held_out import canvases_like, held_out_samples
 from ccdd.sampling.settings import Sampler
-from ccdd.storage import fingerprint, write_text
+from ccdd.storage import fingerprint, remembered
 
 log = logging.getLogger(__name__)
 CELL_FORMAT = 1
@@ -71,20 +70,15 @@ class _Sweep:
     def _cell(self, key: list[Any], draw: Callable[[], list[Sample]], judged: bool) -> tuple[list[Scored], float]:
         """The scored samples, and the seconds that drawing one took."""
         name = fingerprint(CELL_FORMAT, __version__, key, judged and self.judge_key, self.settings.num_samples)
-        path = self.job.folder / "cells" / f"{name}.json"
-        try:
-            stored = json.loads(path.read_text(encoding="utf-8"))
-            return [Scored(**sample) for sample in stored["samples"]], stored["seconds"]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            pass  # missing or damaged: drawn again
-        start = time.perf_counter()
-        samples = draw()
-        seconds = (time.perf_counter() - start) / len(samples)
-        scored = self._score(samples, judged)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        stored = {"format": CELL_FORMAT, "key": key, "seconds": seconds, "samples": [asdict(item) for item in scored]}
-        write_text(path, json.dumps(stored, ensure_ascii=False))
-        return scored, seconds
+
+        def compute() -> dict[str, Any]:
+            start, samples = time.perf_counter(), draw()
+            seconds = (time.perf_counter() - start) / len(samples)
+            scored = [asdict(sample) for sample in self._score(samples, judged)]
+            return {"format": CELL_FORMAT, "key": key, "seconds": seconds, "samples": scored}
+
+        stored = remembered(self.job.folder / "cells" / f"{name}.json", compute)
+        return [Scored(**sample) for sample in stored["samples"]], stored["seconds"]
 
     def run(self, model: LanguageModel) -> Run:
         job, spec, count = self.job, model.spec, self.settings.num_samples

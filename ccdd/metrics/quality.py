@@ -13,6 +13,7 @@ from ccdd.data.sources import Language
 
 GROUPS = 20  # of the jackknife
 REPEATED_GRAM = 4
+Numbers = Sequence[float] | np.ndarray
 Interval = tuple[float, float]
 
 
@@ -45,7 +46,7 @@ def repetition(tokens: Sequence[int]) -> float:
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 
-def ratio(numerators: Sequence[float], denominators: Sequence[float] | None = None) -> Estimate:
+def ratio(numerators: Numbers, denominators: Numbers | None = None) -> Estimate:
     """Σ numerators / Σ denominators (the mean, without any), over independent items, with a t interval."""
     top = np.asarray(numerators, dtype=float)
     bottom = np.ones_like(top) if denominators is None else np.asarray(denominators, dtype=float)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import LightningModule
@@ -14,11 +14,12 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from ccdd.backbones.architecture import BackboneKind
 from ccdd.backbones.build import build_backbone
+from ccdd.backbones.experts import Dispatch, choose_dispatch
 from ccdd.checkpoint import FORMAT
 from ccdd.data.batch import Batch
 from ccdd.diffusion.noise import Noise, derive_seed
 from ccdd.diffusion.objective import Losses
-from ccdd.diffusion.process import Decoding
+from ccdd.diffusion.process import Clean, Decoding
 from ccdd.encoders.base import Encoder
 from ccdd.metrics.likelihood import Likelihoods, LikelihoodSettings, clean_batch
 from ccdd.modules.optimizer import OptimizerSettings
@@ -37,6 +38,7 @@ class Recipe:
     micro_batch_size: int | None = None  # rows in one pass; None is the device's whole share
     compile: bool = False
     activation_checkpointing: bool = False
+    experts: Dispatch | Literal["auto"] = "auto"
 
 
 class DiffusionModule(LightningModule):
@@ -62,12 +64,15 @@ class DiffusionModule(LightningModule):
         self.likelihoods = Likelihoods(spec, encoder, recipe.validation, recipe.seed)
         self.latest: dict[str, float] = {}
 
+    def tune(self, device: torch.device, bf16: bool) -> None:
+        self.denoiser.tune(
+            choose_dispatch(self.recipe.experts, self.spec.architecture, device, bf16), self.recipe.compile
+        )
+
     def configure_model(self) -> None:
         if self.encoder is not None:
             self.encoder.to(self.trainer.strategy.root_device)
-        if self.recipe.compile:
-            for block in self.denoiser.blocks:
-                block.compile()  # in place, so the names of the weights stay as they are
+        self.tune(self.trainer.strategy.root_device, self.trainer.precision == "bf16-mixed")
         strategy = self.trainer.strategy
         if isinstance(strategy, ModelParallelStrategy) and not isinstance(self.denoiser, FSDPModule):
             mesh = strategy.device_mesh["data_parallel"]
@@ -78,10 +83,21 @@ class DiffusionModule(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.recipe.optimizer.build(self.denoiser.parameters())
 
+    def _noise(self, batch: Batch) -> Noise:
+        return Noise(batch.index, ("train", self.recipe.seed, batch.step))
+
+    def counted(self, batch: Batch) -> Batch:
+        """A batch on the CPU, with the counts that spare a GPU's step from waiting for its own masks."""
+        inputs = (self.spec.process, Clean(batch.tokens, batch.scored), self._noise(batch), self.recipe.batch_size)
+        return replace(batch, head_rows=self.spec.objective.head_rows(*inputs))
+
+    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        return self.counted(batch) if self.trainer.training and self.device.type == "cuda" else batch
+
     def losses(self, batch: Batch) -> Losses:
-        noise = Noise(batch.index, ("train", self.recipe.seed, batch.step))
-        clean = clean_batch(batch, self.spec, self.encoder)
-        return self.spec.objective(self.denoiser, self.spec.process, clean, noise, self.recipe.batch_size)
+        clean, count = clean_batch(batch, self.spec, self.encoder), sum(batch.head_rows) if batch.head_rows else None
+        inputs = (self.denoiser, self.spec.process, clean, self._noise(batch), self.recipe.batch_size)
+        return self.spec.objective(*inputs, count)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         """Returns this rank's shares of the step's means, which add up over the ranks."""
@@ -130,8 +146,16 @@ class DiffusionModule(LightningModule):
     @contextmanager
     def lent(self) -> Iterator[Model]:
         """The network as a callback may use it. Every rank must make the same passes, as a sharded one needs all."""
-        with self.uncompiled():
-            yield Model("this run", self.denoiser, self.spec, self.device, self.trainer.precision == "bf16-mixed")
+        training = self.denoiser.training
+        try:
+            with self.uncompiled(), torch.no_grad():
+                yield Model(
+                    "this run", self.denoiser.eval(), self.spec, self.device, self.trainer.precision == "bf16-mixed"
+                )
+        finally:
+            self.denoiser.train(training)
+            if isinstance(self.denoiser, FSDPModule):
+                self.denoiser.reshard()  # or it would keep these weights for its next pass
 
     def uncompiled(self) -> AbstractContextManager:
         """Validation and sampling are brief and vary in shape, so compiling for them costs more than it saves."""

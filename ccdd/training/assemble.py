@@ -1,12 +1,16 @@
 """From settings to the data, the encoder and the LightningModule."""
 
 import logging
+import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import tokenizers
 import torch
 
 from ccdd.backbones.architecture import IMPORTED_FORMS, Architecture, matched_depth
+from ccdd.callbacks.analysis import Analysis, InContextLearning, Probing
 from ccdd.data.module import TextDataModule
 from ccdd.data.prepare import load_tokenizer
 from ccdd.data.sources import Source
@@ -15,11 +19,11 @@ from ccdd.devices import has_bf16
 from ccdd.diffusion.process import Process
 from ccdd.diffusion.schedule import Schedule
 from ccdd.diffusion.tokens import TokenProcess
-from ccdd.encoders.base import Encoder
+from ccdd.encoders.base import Encoder, LookupEncoder
 from ccdd.encoders.build import build_encoder, restore_encoder
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import ContextualEncoder
-from ccdd.errors import require
+from ccdd.errors import UserError, require
 from ccdd.metrics.likelihood import measures
 from ccdd.modules.base import DiffusionModule, Recipe
 from ccdd.modules.models import MODULES
@@ -89,9 +93,9 @@ def _architecture(settings: TrainSettings, tokenizer: Tokenizer, encoder: Encode
 
 
 def make_spec(
-    settings: TrainSettings, data: TextDataModule, encoder: Encoder | None, earlier: ModelSpec | None
+    settings: TrainSettings, tokenizer: Tokenizer, layout: str, encoder: Encoder | None, earlier: ModelSpec | None
 ) -> ModelSpec:
-    tokenizer, latents_only = data.tokenizer, MODULES[settings.model.name].latents_only
+    latents_only = MODULES[settings.model.name].latents_only
     architecture = _architecture(settings, tokenizer, encoder)
     if earlier is not None:
         positions = earlier.architecture.learned_positions
@@ -130,13 +134,20 @@ def make_spec(
         sampler=settings.sampler,
         tokenizer=tokenizer,
         seq_len=settings.seq_len,
-        layout=data.source.layout,
+        layout=layout,
         encoder=None if encoder is None else encoder.state(),
     )
-    choose_monitor(settings, spec, data.source)
     if spec.never_dropped_latent and not latents_only:
         log.warning("With p_drop=0 the model never trains without its latent, so ppl_bound and guidance will be poor.")
     return spec
+
+
+def untrained_spec(settings: TrainSettings, vocab_size: int) -> ModelSpec:
+    """With numbered tokens and lookup latents, so that it needs no data and no download."""
+    numbers = tokenizers.models.WordLevel({str(number): number for number in range(vocab_size - 2)}, "0")
+    tokenizer, joint = Tokenizer(tokenizers.Tokenizer(numbers), "numbers"), MODULES[settings.model.name].has_latents
+    encoder = LookupEncoder.random(vocab_size, settings.encoder.dim) if joint else None
+    return make_spec(settings, tokenizer, "packed", encoder, None)
 
 
 def choose_monitor(settings: TrainSettings, spec: ModelSpec, source: Source) -> str:
@@ -159,8 +170,24 @@ def make_module(
         micro_batch_size=settings.micro_batch_size,
         compile=has_bf16(device) if trainer.compile == "auto" else trainer.compile,
         activation_checkpointing=trainer.activation_checkpointing,
+        experts=trainer.experts,
     )
     return MODULES[spec.name](spec, encoder, recipe, run)
+
+
+def make_analyses(settings: TrainSettings, source: Source) -> list[Analysis]:
+    """Reads their data, so that a mistake in it shows before the run starts."""
+    analyses: list[Analysis] = []
+    rows = settings.micro_batch_size or VALIDATION_BATCH
+    for name, make in (
+        ("probe", partial(Probing, settings.probe, source)),
+        ("icl", partial(InContextLearning, settings.icl)),
+    ):
+        try:
+            analyses += [make(rows)] if getattr(settings, name).every else []
+        except UserError as error:
+            raise UserError(re.sub(r"\btask\.(?=\w)", f"{name}.", str(error))) from error
+    return analyses
 
 
 def plan_cache(

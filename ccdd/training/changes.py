@@ -14,6 +14,7 @@ UNRECORDED = ("output_dir", "dry_run", "allow_changes")
 # a run is what it is for.
 FREE = (
     *("max_steps", "micro_batch_size", "log_every", "validate_every", "checkpoint_every", "milestone_every"),
+    *("probe", "icl"),
     *("validation", "sampler", "trainer", "logger", "cache_dir", "workers", "encoder.cache", "optimizer.max_skips"),
 )
 TUNABLE = ("optimizer", "loss", "p_r", "p_drop", "p_prompt", "ema", "model.dropout")

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ccdd.backbones.experts import Dispatch
+from ccdd.callbacks.analysis import IclOptions, ProbeOptions
 from ccdd.devices import Precision
 from ccdd.diffusion.objective import LatentWeight, Objective, TokenWeight
 from ccdd.diffusion.process import LatentMasking
@@ -79,6 +81,7 @@ class TrainerSettings:
     precision: Precision
     compile: bool | Literal["auto"]
     activation_checkpointing: bool
+    experts: Dispatch | Literal["auto"]
     peak_tflops: PositiveFloat | None
 
 
@@ -120,6 +123,8 @@ class TrainSettings:
     milestone_every: PositiveInt | None
     validation: ValidationSettings
     sampler: Sampler
+    probe: ProbeOptions
+    icl: IclOptions
     trainer: TrainerSettings
     logger: LoggerSettings
     checkpoint: str | None

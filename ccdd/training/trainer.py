@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
+from ccdd.callbacks.analysis import Analysis, Interlude
 from ccdd.callbacks.checkpoints import AtomicIO, Checkpoints
 from ccdd.callbacks.csv_logger import HistoryLogger
 from ccdd.callbacks.ema import EMA
@@ -118,6 +119,7 @@ def make_trainer(
     data: TextDataModule,
     device: torch.device,
     cache: LatentCache | None,
+    analyses: list[Analysis],
 ) -> Trainer:
     chosen, validation, io = settings.trainer, settings.validation, AtomicIO(rotate=folder.last_is_intact)
     monitor = choose_monitor(settings, module.spec, data.source)
@@ -129,14 +131,17 @@ def make_trainer(
         validation.t_min,
         asdict(settings.sampler) if monitor == "accuracy" else None,
     )
-    callbacks: list[Callback] = [
-        Statistics(settings.log_every, settings.optimizer.max_skips, _peak_flops(chosen, device)),
-        Progress(folder.path),
-    ]
+    statistics = Statistics(settings.log_every, settings.optimizer.max_skips, _peak_flops(chosen, device))
+    callbacks: list[Callback] = [statistics, Progress(folder.path)]
+    interludes: list[Interlude] = [statistics.untimed]
     if cache is not None:
         callbacks.append(CachedLatents(cache, data))
     if settings.ema:
-        callbacks.append(EMA(settings.ema))
+        callbacks.append(ema := EMA(settings.ema))
+        interludes.append(ema.averaged)
+    for analysis in analyses:
+        analysis.interludes = interludes
+    callbacks += analyses
     if isinstance(data.source, PuzzleSource):
         prompts = [problem.prompt for problem in data.source.problems("valid")[: validation.limit]]
         callbacks.append(PuzzleAccuracy(data.source.rules, prompts, data.eval_batch_size))

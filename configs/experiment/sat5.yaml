@@ -9,10 +9,14 @@ defaults:
   - _self_
 
 seq_len: 256
-batch_size: 4
-max_steps: 600
+batch_size: 16
+max_steps: 4000
 validate_every: 1000
 model:
   loops: 2
+size:
+  depth: 2
+optimizer:
+  lr: 3.0e-3
 validation:
-  limit: 64
+  limit: 128

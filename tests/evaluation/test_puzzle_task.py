@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import ccdd
+from ccdd.analysis.solving import Answer, Lesson, few_shot_opening
 from ccdd.backbones.base import Backbone
 from ccdd.data.sources import make_source
 from ccdd.evaluation import puzzles
-from ccdd.evaluation.solving import Answer, Lesson, few_shot_opening
 from ccdd.history import read_history
 from ccdd.puzzles.base import Problem
 from tests.support.runs import evaluate, launch, refusal, stored, train

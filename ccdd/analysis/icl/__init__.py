@@ -1,0 +1,1 @@
+"""In-context learning and its biases. docs/icl.md has the method."""

@@ -1,0 +1,109 @@
+"""A benchmark's problems, made ready for one model."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from os import cpu_count
+from typing import Literal
+
+import numpy as np
+from pydantic import NonNegativeInt, PositiveInt
+
+from ccdd.analysis.probing.benchmarks import TABULAR, Benchmark, Item, Match, Own
+from ccdd.analysis.probing.capture import scaled_steps
+from ccdd.analysis.probing.features import Generation
+from ccdd.analysis.solving import Lesson, puzzle_answer, puzzle_canvas
+from ccdd.data.rows import TableOptions
+from ccdd.errors import UserError, require
+from ccdd.pretrained import Model
+from ccdd.puzzles.base import Problem
+from ccdd.puzzles.source import PuzzleSource
+from ccdd.sampling.canvas import Canvas
+from ccdd.sampling.generate import Sample
+from ccdd.sampling.settings import Sampler
+
+SHOTS = 3  # puzzles that an outside model is shown
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExamSettings(TableOptions):
+    """What the task and the callback share. configs/task/probe.yaml says what they mean."""
+
+    benchmark: Literal["puzzles", "json", "gsm8k", "mbpp", "arc", "own"] | None
+    file: str | None
+    match: Match
+    run_code: bool
+    limit: PositiveInt | None
+    new_tokens: PositiveInt | None
+    capture: list[NonNegativeInt] | None
+    regions: Literal[1, 2, 4]
+    components: PositiveInt
+    shuffles: NonNegativeInt
+
+    @property
+    def chosen(self) -> str:
+        return self.benchmark or ("own" if self.file else "puzzles")
+
+    def generation(self, sampler: Sampler, seed: int) -> Generation:
+        steps = scaled_steps(sampler.steps) if self.capture is None else sorted(set(self.capture))
+        require(
+            steps and steps[-1] < sampler.steps,
+            f"capture is {self.capture}, but this sampler's steps run from 0 to {sampler.steps - 1}.",
+        )
+        return Generation(sampler, seed, tuple(steps), self.regions)
+
+
+class Puzzles(Benchmark):
+    def __init__(self, source: PuzzleSource) -> None:
+        self.source = source
+        self.lesson = Lesson.of(source, min(SHOTS, len(source.problems("valid"))))
+
+    def canvas(self, model: Model, item: Item, new_tokens: int | None) -> Canvas:
+        return puzzle_canvas(model, item.question, self.lesson._replace(room=new_tokens or self.lesson.room))
+
+    def answer(self, model: Model, sample: Sample) -> str:
+        return puzzle_answer(model, sample)
+
+    def grade(self, item: Item, answer: str) -> bool:
+        return self.source.rules.grade(item.question, answer)
+
+
+@dataclass(frozen=True)
+class Exam:
+    benchmark: Benchmark
+    items: list[Item]
+    new_tokens: int | None
+
+    @classmethod
+    def of_puzzles(cls, settings: ExamSettings, source: PuzzleSource, problems: Sequence[Problem]) -> "Exam":
+        return cls(Puzzles(source), [Item(*problem) for problem in problems], settings.new_tokens)
+
+    @classmethod
+    def of_table(cls, settings: ExamSettings) -> "Exam":
+        require(
+            settings.chosen != "mbpp" or settings.run_code,
+            "MBPP is graded by running the code that the model writes, with your rights and no real sandbox.\n"
+            "Read docs/probing.md on what that risks, then allow it with task.run_code=true.",
+        )
+        benchmark = Own(settings.match) if settings.chosen == "own" else TABULAR[settings.chosen]()
+        # A repeated question would stand in a probe's training and test folds at once.
+        items = {(item.system, item.question): item for item in benchmark.items(settings.file, settings)}
+        return cls(benchmark, list(items.values()), settings.new_tokens)
+
+    def part(self, start: int, end: int | None) -> "Exam":
+        return Exam(self.benchmark, self.items[start:end], self.new_tokens)
+
+    def canvases(self, model: Model, regions: int = 1) -> list[Canvas]:
+        canvases = []
+        for number, item in enumerate(self.items, 1):
+            try:
+                canvases.append(self.benchmark.canvas(model, item, self.new_tokens))
+            except UserError as error:
+                raise UserError(f"Problem {number} does not fit. {error}") from error
+        room = min(canvas.tokens.count(model.spec.tokenizer.mask_id) for canvas in canvases)
+        require(room >= regions, f"An answer has only {room} tokens, too few for {regions} regions. Lower `regions`.")
+        return canvases
+
+    def grade(self, answers: Sequence[str]) -> np.ndarray:
+        with ThreadPoolExecutor(min(cpu_count() or 1, 8)) as pool:  # generated code runs in processes of its own
+            return np.array(list(pool.map(self.benchmark.grade, self.items, answers)), bool)

@@ -1,0 +1,169 @@
+"""Linear probes and their cross-validation: scaling, PCA and logistic regression, all fitted on the training fold."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import sklearn
+from joblib import Parallel, delayed
+from scipy.stats import rankdata
+from sklearn.decomposition import PCA
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedKFold
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import StandardScaler
+from tqdm.auto import tqdm
+
+OUTER, INNER, SPLIT_SEED = 5, 3, 42
+LEAST = OUTER * INNER  # examples of each class, so that every inner part of every fold has both
+
+
+def auc(labels: np.ndarray, scores: np.ndarray) -> float:
+    """The area under the ROC curve, from ranks. scikit-learn's spends longer on its checks than a probe on its fit."""
+    positives = int(labels.sum())
+    return float((rankdata(scores)[labels].sum() - positives * (positives + 1) / 2) / positives / (~labels).sum())
+
+
+def shortage(labels: np.ndarray, names: tuple[str, str] = ("right", "wrong")) -> str | None:
+    """Why these labels cannot be probed, if they cannot."""
+    counts = int(labels.sum()), int((~labels).sum())
+    if min(counts) >= LEAST:
+        return None
+    return f"{counts[0]} answers are {names[0]} and {counts[1]} {names[1]}, and a probe needs {LEAST} of each."
+
+
+@dataclass(frozen=True)
+class Folds:
+    """Each example's outer fold, and its inner fold for when that outer fold is among the training data."""
+
+    outer: np.ndarray
+    inner: np.ndarray
+
+    @classmethod
+    def stratified(cls, labels: np.ndarray) -> "Folds":
+        outer, inner = np.zeros((2, len(labels)), int)
+        for fold, (_, part) in enumerate(
+            StratifiedKFold(OUTER, shuffle=True, random_state=SPLIT_SEED).split(labels, labels)
+        ):
+            outer[part] = fold
+            splitter = StratifiedKFold(INNER, shuffle=True, random_state=SPLIT_SEED)
+            for number, (_, piece) in enumerate(splitter.split(part, labels[part])):
+                inner[part[piece]] = number
+        return cls(outer, inner)
+
+    def shuffled(self, labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Permuted within each part. The folds stay stratified, so the control can share their scaling and PCA."""
+        result, parts = labels.copy(), self.outer * INNER + self.inner
+        for part in np.unique(parts):
+            result[parts == part] = random.permutation(labels[parts == part])
+        return result
+
+
+@contextmanager
+def _unchecked() -> Iterator[None]:
+    """A constant feature, such as the embedding of a mask, is no fault: its probe scores 0.5."""
+    with (
+        warnings.catch_warnings(),
+        np.errstate(all="ignore"),
+        sklearn.config_context(assume_finite=True, skip_parameter_validation=True),
+    ):
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        yield
+
+
+def _reducer(features: np.ndarray, components: int) -> Pipeline:
+    count = min(components, features.shape[1], len(features) - 1)
+    return make_pipeline(StandardScaler(), PCA(count, random_state=SPLIT_SEED)).fit(features)
+
+
+def _classifier(reduced: np.ndarray, labels: np.ndarray) -> LogisticRegression:
+    return LogisticRegression(C=1.0, solver="lbfgs", max_iter=1000).fit(reduced, labels)
+
+
+def fit_linear(features: np.ndarray, labels: np.ndarray, components: int) -> tuple[np.ndarray, float]:
+    """A whole probe as one affine map: its log-odds are features · weights + bias."""
+    features = np.asarray(features, np.float64)
+    with _unchecked():
+        reducer = _reducer(features, components)
+        classifier = _classifier(reducer.transform(features), labels)
+    scaler, pca = reducer
+    direction = pca.components_.T @ classifier.coef_[0]
+    weights = direction / scaler.scale_
+    return weights, float(classifier.intercept_[0] - direction @ pca.mean_ - weights @ scaler.mean_)
+
+
+class Scores(NamedTuple):
+    """Of some cells, for each of some sets of labels."""
+
+    outer: np.ndarray  # [cells, sets, OUTER]: the AUC on each held-out fold
+    inner: np.ndarray  # [cells, sets, OUTER]: the mean inner AUC without that fold
+    log_odds: np.ndarray  # [cells, examples]: out of fold, for the first set
+
+    def standard(self, labels: int = 0) -> np.ndarray:
+        """[cells]: the mean over the folds."""
+        return self.outer[:, labels].mean(1)
+
+    def chosen(self, labels: int = 0) -> np.ndarray:
+        """[OUTER]: the cell that each fold's training data picks."""
+        return self.inner[:, labels].argmax(0)
+
+    def nested(self, labels: int = 0) -> np.ndarray:
+        """[OUTER]: each fold's AUC at the cell that was picked without it."""
+        return self.outer[self.chosen(labels), labels, np.arange(OUTER)]
+
+    def part(self, cells: slice) -> "Scores":
+        return Scores(*(values[cells] for values in self))
+
+
+def _score_cell(
+    build: Callable[..., np.ndarray], source: np.ndarray, sets: np.ndarray, folds: Folds, components: int, nested: bool
+) -> tuple[np.ndarray, ...]:
+    features = np.nan_to_num(np.asarray(build(source), np.float64))
+    outer, inner, log_odds = *np.zeros((2, len(sets), OUTER)), np.zeros(len(features))
+
+    def held_out(train: np.ndarray, test: np.ndarray) -> tuple[list[float], np.ndarray]:
+        reducer = _reducer(features[train], components)
+        known, unknown = reducer.transform(features[train]), reducer.transform(features[test])
+        # Rounded, so that equal features tie, whatever order their sums were taken in.
+        scores = [_classifier(known, labels[train]).decision_function(unknown).round(9) for labels in sets]
+        return [auc(labels[test], values) for labels, values in zip(sets, scores, strict=True)], scores[0]
+
+    with _unchecked():
+        for fold in range(OUTER):
+            train = folds.outer != fold
+            outer[:, fold], log_odds[~train] = held_out(train, ~train)
+            for part in range(INNER if nested else 0):
+                inner[:, fold] += np.divide(
+                    held_out(train & (folds.inner != part), train & (folds.inner == part))[0], INNER
+                )
+    return outer, inner, log_odds
+
+
+@dataclass(frozen=True)
+class Prober:
+    components: int = 64
+    jobs: int = -1
+    progress: bool = False
+
+    def score(
+        self,
+        cells: Sequence[np.ndarray],
+        sets: Sequence[np.ndarray],
+        folds: Folds,
+        nested: bool = False,
+        build: Callable[..., np.ndarray] = np.asarray,
+    ) -> Scores:
+        """`build` makes a cell's [examples, width] matrix, in the worker, so that no more than a few are in memory."""
+        work = (delayed(_score_cell)(build, cell, np.stack(sets), folds, self.components, nested) for cell in cells)
+        results = Parallel(self.jobs if len(cells) > 8 else 1, return_as="generator")(work)
+        shown = tqdm(results, "Probing", len(cells), leave=False, unit="cell", disable=None if self.progress else True)
+        return Scores(*map(np.stack, zip(*shown, strict=True)))
+
+
+def cells_of(stream: np.ndarray) -> list[np.ndarray]:
+    """The [examples, width] matrices of [steps, layers, regions, examples, width], in that order."""
+    return [stream[cell] for cell in np.ndindex(stream.shape[:3])]

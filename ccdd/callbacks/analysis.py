@@ -1,0 +1,119 @@
+"""Probing and in-context learning, measured during training. Neither changes a weight or a random number."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from pydantic import PositiveInt
+
+from ccdd.analysis.icl.data import Library
+from ccdd.analysis.icl.settings import IclSettings
+from ccdd.analysis.icl.study import Study
+from ccdd.analysis.probing.exam import Exam, ExamSettings
+from ccdd.analysis.probing.features import collect
+from ccdd.analysis.probing.grid import Grid
+from ccdd.analysis.probing.probes import Prober, shortage
+from ccdd.data.sources import Source
+from ccdd.errors import UserError, require
+from ccdd.pretrained import Model
+from ccdd.puzzles.source import PuzzleSource
+
+log = logging.getLogger(__name__)
+Interlude = Callable[[], AbstractContextManager]
+
+
+class Analysis(Callback):
+    """Runs every so many steps and at the last, inside the `interludes`. It must come after the EMA callback."""
+
+    name: str
+
+    def __init__(self, every: int, batch_size: int) -> None:
+        self.every, self.batch_size = every, batch_size
+        self.interludes: Sequence[Interlude] = ()
+
+    @abstractmethod
+    def measure(self, model: Model, seed: int, is_first_rank: bool) -> dict[str, float | None]:
+        """Every rank makes the same passes. Only the first rank's figures are logged."""
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        if trainer.global_step % self.every and trainer.global_step != trainer.max_steps:
+            return
+        with ExitStack() as stack:
+            for interlude in self.interludes:
+                stack.enter_context(interlude())
+            try:
+                figures = self.measure(
+                    stack.enter_context(pl_module.lent()), pl_module.recipe.seed, trainer.is_global_zero
+                )
+            except UserError as error:
+                log.warning(f"Step {trainer.global_step}: {self.name} is skipped. {error}")
+                return
+        pl_module.record({f"{self.name}/{key}": value for key, value in figures.items() if value is not None})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeOptions(ExamSettings):
+    every: PositiveInt | None
+
+
+class Probing(Analysis):
+    name = "probe"
+
+    def __init__(self, options: ProbeOptions, source: Source, batch_size: int) -> None:
+        assert options.every is not None
+        super().__init__(options.every, batch_size)
+        require(
+            options.chosen != "puzzles" or isinstance(source, PuzzleSource),
+            "probe.every needs problems to grade: train on a puzzle, or set probe.benchmark or probe.file.",
+        )
+        if isinstance(source, PuzzleSource) and options.chosen == "puzzles":
+            exam = Exam.of_puzzles(options, source, source.problems("valid"))
+        else:
+            exam = Exam.of_table(options)
+        self.options, self.exam = options, exam.part(0, options.limit)
+
+    def measure(self, model: Model, seed: int, is_first_rank: bool) -> dict[str, float | None]:
+        options, exam, generation = self.options, self.exam, self.options.generation(model.spec.sampler, seed)
+        canvases, read = exam.canvases(model, options.regions), partial(exam.benchmark.answer, model)
+        features = collect(model, canvases, read, generation, self.batch_size)
+        if not is_first_rank:
+            return {}
+        labels = exam.grade(features.answers)
+        if reason := shortage(labels):
+            log.warning(f"The probe is skipped: {reason}")
+            return {"accuracy": float(labels.mean())}
+        grid = Grid.fit(features.streams["tokens"], labels, Prober(options.components, jobs=1), options.shuffles, seed)
+        found = grid.summary(generation.steps)
+        by_step = {f"auc_step_{step}": figures["auc_nested"] for step, figures in found["by_step"].items()}
+        return {
+            "accuracy": float(labels.mean()),
+            **{key: found[key] for key in ("auc_nested", "auc_shuffled")},
+            **by_step,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class IclOptions(IclSettings):
+    every: PositiveInt | None
+
+
+class InContextLearning(Analysis):
+    name = "icl"
+
+    def __init__(self, options: IclOptions, batch_size: int) -> None:
+        assert options.every is not None
+        super().__init__(options.every, batch_size)
+        self.options, self.library = options, Library(options, 0)
+        self.library.load(options.experiments)  # a missing file stops the run now, and not at its first interval
+        self.study: Study | None = None
+
+    def measure(self, model: Model, seed: int, is_first_rank: bool) -> dict[str, float | None]:
+        self.study = self.study or Study(model, self.options, self.library, fit=True)
+        results = self.study.run(self.batch_size)[0]
+        keys = ("accuracy", "recency_gap", "ddr", "outside")
+        return {f"{name}_{key}": found[key] for name, found in results.items() for key in keys if key in found}

@@ -1,0 +1,35 @@
+"""`task=icl`: in-context learning, and its recency and left-directed biases."""
+
+import json
+from dataclasses import dataclass
+
+from ccdd.analysis.icl.data import Library
+from ccdd.analysis.icl.settings import IclSettings
+from ccdd.analysis.icl.study import Study
+from ccdd.errors import require
+from ccdd.evaluation.icl_report import report
+from ccdd.evaluation.task import Job, Run
+from ccdd.storage import write_text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(IclSettings):
+    fit: bool
+
+
+def evaluate(job: Job, settings: Settings) -> list[Run]:
+    require(job.data is None, "task=icl has its own data. Leave out `data`, and see task.folder and task.file.")
+    library, runs, lines = Library(settings, job.seed), [], []
+    library.load(settings.experiments)
+    for model, entry in job.models():
+        study = Study(model, settings, library, settings.fit)
+        require(
+            any(study.plans.values()) or len(job.checkpoints) > 1,
+            f"{model.path} can take none of these experiments. {' '.join(set(study.refused.values()))}",
+        )
+        results, predictions = study.run(job.batch_size, (job.folder / "cells", model.identity()))
+        runs.append(entry | results)
+        lines += [json.dumps({"checkpoint": entry["checkpoint"], **line}) + "\n" for line in predictions]
+    write_text(job.new_file("predictions.jsonl"), "".join(lines))
+    report(runs, list(dict.fromkeys(settings.experiments)), job)
+    return runs

@@ -1,0 +1,206 @@
+"""`task=probe`: at which step and layer the hidden states tell whether the answer will be right."""
+
+import json
+import logging
+import time
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from ccdd.adapters.origin import locate
+from ccdd.analysis.probing import controls
+from ccdd.analysis.probing.capture import CONFIDENCE
+from ccdd.analysis.probing.exam import Exam, ExamSettings
+from ccdd.analysis.probing.features import FORMAT, Features, Generation, collect
+from ccdd.analysis.probing.grid import Grid
+from ccdd.analysis.probing.live import sample_selectively
+from ccdd.analysis.probing.probes import OUTER, Prober, cells_of, fit_linear, shortage
+from ccdd.analysis.probing.saved import SavedProbe, fit_saved
+from ccdd.analysis.probing.selective import best_of_seeds, simulate
+from ccdd.errors import require
+from ccdd.evaluation.probe_report import report
+from ccdd.evaluation.puzzles import puzzle_source, unseen
+from ccdd.evaluation.task import Job, Run
+from ccdd.pretrained import LanguageModel
+from ccdd.sampling.rules import make_rule
+from ccdd.storage import fingerprint, write_text
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ExamSettings):
+    controls: bool
+    ar: str | None
+    best_of: PositiveInt
+    thresholds: list[Annotated[float, Field(ge=0.5, lt=1)]]
+    max_lost: Annotated[float, Field(ge=0, lt=1)]
+    live: NonNegativeInt
+    jobs: PositiveInt | None
+    sampler: dict[str, Any]
+
+
+def _exams(job: Job, settings: Settings, model: LanguageModel) -> tuple[Exam, Exam]:
+    """The problems to probe on, and those kept back for timing the live exit."""
+    if settings.chosen == "puzzles":
+        data = job.data or model.config.get("data") or {}
+        require(
+            data.get("kind") == "puzzle",
+            f"{model.path} was not trained on puzzles. Choose task.benchmark=gsm8k, arc, mbpp or json, give your own "
+            "problems as task.file, or a puzzle such as data=sat5.",
+        )
+        source = puzzle_source(data)
+        whole = Exam.of_puzzles(settings, source, unseen(model, source, source.problems("test")))
+    else:
+        whole = Exam.of_table(settings)
+    count = len(whole.items) - settings.live
+    require(count > 0, f"task.live={settings.live} leaves none of the {len(whole.items)} problems to probe on.")
+    return whole.part(0, min(settings.limit or count, count)), whole.part(count, None)
+
+
+def _answers(job: Job, model: LanguageModel, exam: Exam, generation: Generation) -> tuple[Features, np.ndarray, str]:
+    """The features, whether each answer is right, and the folder that keeps them."""
+    canvases = exam.canvases(model, generation.regions)
+    prompts = [canvas.tokens for canvas in canvases]
+    key = fingerprint(FORMAT, model.identity(), prompts, asdict(generation), type(exam.benchmark).__name__)
+    read, folder = partial(exam.benchmark.answer, model), job.cache / "features" / key
+    features = collect(model, canvases, read, generation, job.batch_size, folder)
+    return features, exam.grade(features.answers), str(folder)
+
+
+class _Study:
+    """One model's."""
+
+    def __init__(self, job: Job, settings: Settings, model: LanguageModel) -> None:
+        require(
+            model.spec.process.decoding != "causal",
+            f"{model.path} is causal, so it has no denoising steps. Give it as task.ar, beside a diffusion model.",
+        )
+        self.job, self.settings, self.model = job, settings, model
+        self.exam, self.kept_back = _exams(job, settings, model)
+        self.generation = settings.generation(model.sampler(**settings.sampler), job.seed)
+        self.prober = Prober(settings.components, settings.jobs or -1, progress=True)
+        self.features, self.labels, self.folder = _answers(job, model, self.exam, self.generation)
+        self.tokens = self.features.streams["tokens"]
+
+    def _selective(self, log_odds: np.ndarray) -> dict[str, Any]:
+        course = (self.labels, self.generation.steps, self.generation.sampler.steps)
+        return {str(threshold): simulate(log_odds, *course, threshold) for threshold in self.settings.thresholds}
+
+    def _controls(self) -> Run:
+        exam, labels, prober = self.exam, self.labels, self.prober
+        surfaces = list(map(exam.benchmark.surface, exam.items, self.features.answers))
+        lengths = np.array([canvas.given_end for canvas in exam.canvases(self.model)])
+        found = controls.text_controls(self.tokens, labels, surfaces, lengths, prober, self.job.seed)
+        baselines = controls.confidence_baselines(self.features.streams[CONFIDENCE], labels, prober)
+        for name, scores in baselines.items():
+            by_step = dict(zip(map(str, self.generation.steps), scores.standard().tolist(), strict=True))
+            found[name] = {"auc": max(by_step.values()), "examples": len(labels), "by_step": by_step}
+        return {
+            "controls": found | controls.region_ablation(self.tokens, labels, prober),
+            "selective_baselines": {name: self._selective(scores.log_odds) for name, scores in baselines.items()},
+        }
+
+    def _best_of(self, grid: Grid) -> dict[str, Any]:
+        """At the second captured step, with probes that have not seen the problem under any seed."""
+        generation, spec = self.generation, self.model.spec
+        rule = make_rule(generation.sampler, spec.process)
+        ordered = rule.score is not None or spec.process.decoding != "diffusion"
+        if generation.sampler.temperature == 0 and ordered and not (spec.is_joint and generation.sampler.guidance):
+            return {"skipped": "This sampler is deterministic, so every seed gives the same answer."}
+        place = min(1, len(generation.steps) - 1)
+        streams, labels = [self.tokens[place]], [self.labels]
+        for offset in range(1, self.settings.best_of):
+            other = replace(generation, seed=generation.seed + offset, steps=(generation.steps[place],))
+            features, right, _ = _answers(self.job, self.model, self.exam, other)
+            streams.append(features.streams["tokens"][0])
+            labels.append(right)
+        log_odds = np.zeros((len(streams), len(self.labels)))
+        for fold in range(OUTER):
+            held, cell = grid.folds.outer == fold, grid.choice(place, fold)
+            weights, bias = fit_linear(streams[0][cell][~held], self.labels[~held], self.settings.components)
+            log_odds[:, held] = [stream[cell][held] @ weights + bias for stream in streams]
+        return {"step": generation.steps[place], **best_of_seeds(log_odds, np.stack(labels))}
+
+    def _live(self, probe: SavedProbe) -> dict[str, Any]:
+        """Both ways twice, in turn, and the shorter time of each."""
+        job, model, exam = self.job, self.model, self.kept_back
+        canvases = exam.canvases(model)
+        ways = {
+            "plain": partial(model.sample, canvases, probe.sampler, job.seed, job.batch_size),
+            "live": partial(sample_selectively, model, probe, canvases, job.seed, job.batch_size),
+        }
+        found: dict[str, Any] = {"problems": len(canvases)}
+        for name in [*ways, *ways]:
+            start, samples = time.perf_counter(), ways[name]()
+            seconds = min(time.perf_counter() - start, found.get(f"seconds_{name}", np.inf))
+            stopped = np.array([sample.stopped for sample in samples])
+            right = exam.grade([exam.benchmark.answer(model, sample) for sample in samples]) & ~stopped
+            figures = {"seconds": seconds, "passes": sum(sample.nfe for sample in samples), "correct": int(right.sum())}
+            found |= {f"{key}_{name}": value for key, value in figures.items()} | {"stopped": int(stopped.sum())}
+        return found
+
+    def run(self, probe_file: str) -> Run:
+        settings, labels, generation = self.settings, self.labels, self.generation
+        run: Run = {
+            **dict.fromkeys(["auc_nested", "auc_shuffled"]),
+            "benchmark": settings.chosen,
+            "problems": len(labels),
+            "accuracy": float(labels.mean()),
+            "majority": float(max(labels.mean(), 1 - labels.mean())),
+            "sampler": asdict(generation.sampler),
+            "captured": list(generation.steps),
+            "features": self.folder,
+        }
+        if reason := shortage(labels):
+            log.warning(f"No AUC for {self.model.path}: {reason} Use more problems, or harder or easier ones.")
+            return run | {"skipped": reason}
+        streams = {name: stream for name, stream in self.features.streams.items() if name != CONFIDENCE}
+        grids = {k: Grid.fit(v, labels, self.prober, settings.shuffles, self.job.seed) for k, v in streams.items()}
+        run["streams"] = {name: grid.summary(generation.steps) for name, grid in grids.items()}
+        run |= {key: value for key, value in run["streams"]["tokens"].items() if key.startswith("auc_")}
+        run["selective"] = self._selective(grids["tokens"].log_odds())
+        if settings.controls:
+            run |= self._controls() | ({"best_of": self._best_of(grids["tokens"])} if settings.best_of > 1 else {})
+        room = settings.new_tokens or (self.exam.benchmark.new_tokens if self.model.spec.is_outside else None)
+        fitting = (settings.components, settings.max_lost, self.model.weights_key, room)
+        probe = fit_saved(self.tokens, labels, grids["tokens"], generation, *fitting)
+        if probe is not None and self.model.spec.process.decoding == "diffusion":
+            probe.write(path := self.job.new_file(probe_file))
+            run["probe"] = {"file": str(path), "threshold": probe.threshold, "max_lost": probe.max_lost}
+            run |= {"live": self._live(probe)} if self.kept_back.items else {}
+        return run
+
+
+def _ar_controls(job: Job, settings: Settings, name: str, studied: list[tuple[Run, Exam, np.ndarray]]) -> None:
+    """An AR model's last prompt token, probed for the diffusion model's success and for its own."""
+    model, prober = LanguageModel(locate(name), job.loading, job.chat), Prober(settings.components, settings.jobs or -1)
+    require(model.spec.process.decoding == "causal", f"task.ar={name} is not a causal model.")
+    for run, exam, labels in studied:
+        features, own, _ = _answers(job, model, exam, Generation(model.sampler(temperature=0.0), job.seed, (0,), 1))
+        cells = cells_of(features.streams["tokens"])
+        run.setdefault("controls", {})["ar_diffusion_labels"] = controls.best_auc(cells, labels, prober)
+        run["controls"]["ar_own_labels"] = controls.best_auc(cells, own, prober) | {"accuracy": float(own.mean())}
+
+
+def evaluate(job: Job, settings: Settings) -> list[Run]:
+    studied, lines = [], []
+    if settings.ar is not None:
+        locate(settings.ar)  # a wrong name fails before anything is generated
+    for number, (model, entry) in enumerate(job.models(), 1):
+        study = _Study(job, settings, model)
+        run = entry | study.run("probe.json" if len(job.checkpoints) == 1 else f"probe-{number}.json")
+        studied.append((run, study.exam, study.labels))
+        for item, answer, right in zip(study.exam.items, study.features.answers, study.labels.tolist(), strict=True):
+            line = {"checkpoint": entry["checkpoint"], "prompt": item.question, "prediction": answer, "correct": right}
+            lines.append(json.dumps(line | {"reference": item.reference}) + "\n")
+        del study
+    write_text(job.new_file("predictions.jsonl"), "".join(lines))
+    if settings.ar is not None:
+        _ar_controls(job, settings, settings.ar, studied)
+    runs = [run for run, _, _ in studied]
+    report(runs, job)
+    return runs

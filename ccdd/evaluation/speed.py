@@ -1,0 +1,183 @@
+"""`task=speed`: tokens a second and memory, in training and in sampling, beside a dense baseline."""
+
+import gc
+import logging
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, cast
+
+import torch
+from pydantic import Field, PositiveInt
+
+from ccdd.backbones.dense import Dense
+from ccdd.backbones.experts import Dispatch
+from ccdd.data.batch import Batch
+from ccdd.devices import device_name, has_bf16, matmul_rate, peak_memory, seconds_for, uses_bf16
+from ccdd.diffusion.denoiser import Denoiser
+from ccdd.encoders.base import LookupEncoder
+from ccdd.errors import require
+from ccdd.evaluation.tables import print_table
+from ccdd.evaluation.task import Job, Run
+from ccdd.metrics.likelihood import LikelihoodSettings
+from ccdd.modules.base import DiffusionModule, Recipe
+from ccdd.modules.models import MODULES
+from ccdd.modules.optimizer import OptimizerSettings
+from ccdd.pretrained import Model
+from ccdd.spec import ModelSpec
+from ccdd.storage import human_bytes
+
+log = logging.getLogger(__name__)
+# By device: tokens in a training step and in a batch of samples, and training steps in one timing.
+TRAIN_TOKENS, SAMPLE_TOKENS, STEPS = {"cpu": 1024, "cuda": 16_384}, {"cpu": 512, "cuda": 4096}, {"cpu": 1, "cuda": 10}
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | list[str]
+    size: str | list[str]
+    vocab_size: Annotated[int, Field(ge=8)]
+    train_batch: PositiveInt | None
+    sample_batch: PositiveInt | None
+    repeats: PositiveInt
+    baseline: bool
+    compile: bool | Literal["auto"]
+    experts: Dispatch | Literal["auto"]
+    sampler: dict[str, Any]
+    specs: list[tuple[str, Any]] = field(default_factory=list)  # the untrained models, which the command builds
+
+
+class _Bench:
+    """One model, with random weights and tokens, which take as long as any others."""
+
+    def __init__(self, job: Job, settings: Settings, spec: ModelSpec) -> None:
+        self.job, self.settings, self.spec, self.device = job, settings, spec, job.device
+        self.bf16 = uses_bf16(job.loading.precision, job.device)
+        self.train_rows = settings.train_batch or max(1, TRAIN_TOKENS[self.device.type] // spec.seq_len)
+        self.sample_rows = settings.sample_batch or max(1, SAMPLE_TOKENS[self.device.type] // spec.seq_len)
+
+    def _module(self, compiled: bool) -> DiffusionModule:
+        shape, settings = self.spec.architecture, self.settings
+        encoder = LookupEncoder.random(shape.vocab_size, shape.latent_dim) if shape.latent_dim else None
+        recipe = Recipe(
+            OptimizerSettings(), LikelihoodSettings(), 0, self.train_rows, None, compiled, False, settings.experts
+        )
+        with self.device:
+            module = MODULES[self.spec.name](self.spec, encoder, recipe, {})
+        if encoder is not None:
+            encoder.to(self.device)
+        return module.to(self.device)
+
+    def _batches(self) -> Iterator[Batch]:
+        random, rows, tokenizer = torch.Generator().manual_seed(self.job.seed), self.train_rows, self.spec.tokenizer
+        for step in range(2**62):
+            tokens = torch.randint(tokenizer.vocab_size - 1, (rows, self.spec.seq_len), generator=random)
+            real, index = torch.ones_like(tokens, dtype=torch.bool), torch.arange(rows)
+            yield Batch(tokens + (tokens >= tokenizer.mask_id), real, real, index, index, padded=False, step=step)
+
+    def _timed(self, work: Callable[[], object]) -> tuple[float, int | None]:
+        """The median after a first run, which compiles and allocates, and the peak memory of them all."""
+        peak_memory(self.device)
+        times = [seconds_for(work, self.device, 1) for _ in range(1 + self.settings.repeats)]
+        return statistics.median(times[1:]), peak_memory(self.device)
+
+    def train(self, dense: bool) -> Run:
+        """Whole steps: noise, both passes, clipping and AdamW. The baseline is neither compiled nor fused."""
+        wanted, steps = self.settings.compile, STEPS[self.device.type]
+        module = self._module(not dense and (has_bf16(self.device) if wanted == "auto" else wanted))
+        backbone, batches, flops = module.denoiser, self._batches(), []
+        optimizer = torch.optim.AdamW(backbone.parameters()) if dense else module.configure_optimizers()
+        if dense:
+            module.denoiser = Dense(backbone)  # type: ignore[assignment]
+        else:
+            module.tune(self.device, self.bf16)
+
+        def work() -> None:
+            for _, batch in zip(range(steps), batches, strict=False):
+                if self.device.type == "cuda":
+                    batch = module.counted(batch).pin_memory().to(self.device, non_blocking=True)
+                with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+                    losses, count = module.losses(batch), batch.tokens.numel()
+                    loss = self.spec.objective.total(losses, count, count)
+                loss.backward()
+                if dense:
+                    torch.nn.utils.clip_grad_norm_(backbone.parameters(), 1.0)
+                else:
+                    module.recipe.optimizer.prepare_step(optimizer, batch.step, 1)
+                optimizer.step()
+                optimizer.zero_grad()
+                flops.append(backbone.training_flops(count, self.spec.seq_len, losses.head_rows))
+
+        seconds, memory = self._timed(work)
+        rate = steps / seconds
+        tokens = rate * self.train_rows * self.spec.seq_len
+        return {"tokens_per_s": tokens, "peak_bytes": memory, "flops_per_s": rate * statistics.mean(flops[steps:])}
+
+    def sample(self, dense: bool) -> Run:
+        backbone = self._module(False).denoiser.eval().requires_grad_(False)
+        model = Model("it", cast(Denoiser, Dense(backbone)) if dense else backbone, self.spec, self.device, self.bf16)
+        options = self.settings.sampler | ({} if self.spec.is_joint else {"guidance": None})
+        sampler, canvases = model.sampler(**options), model.canvases(self.sample_rows)
+        passes: list[int] = []
+
+        def work() -> None:
+            passes[:] = [sample.nfe for sample in model.sample(canvases, sampler, self.job.seed, self.sample_rows)]
+
+        seconds, memory = self._timed(work)
+        written = sum(canvas.tokens.count(self.spec.tokenizer.mask_id) for canvas in canvases)
+        return {"tokens_per_s": written / seconds, "peak_bytes": memory, "passes": statistics.mean(passes)}
+
+    def run(self, peak: float) -> Run:
+        run: Run = {"seq_len": self.spec.seq_len, "vocab_size": self.spec.tokenizer.vocab_size}
+        run |= {"train_batch": self.train_rows, "sample_batch": self.sample_rows, "matmul_flops_per_s": peak}
+        for name, measure in (("sample", self.sample), ("train", self.train)):
+            run[f"{name}_speedup"] = None
+            for dense in (False, True)[: 1 + self.settings.baseline]:
+                gc.collect()
+                try:
+                    found = measure(dense)
+                except torch.OutOfMemoryError:
+                    require(dense, f"The device ran out of memory. Set a lower task.{name}_batch.")
+                    log.warning(f"The dense baseline ran out of memory. A lower task.{name}_batch would let it run.")
+                    continue
+                run |= {f"{'dense_' * dense}{name}_{key}": value for key, value in found.items()}
+                if dense:
+                    run[f"{name}_speedup"] = run[f"{name}_tokens_per_s"] / found["tokens_per_s"]
+        torch.compiler.reset()  # each model compiles the same code anew, which would reach the limit on recompiling
+        return run | {"matmul_share": run["train_flops_per_s"] / peak}
+
+
+def _subjects(job: Job, settings: Settings) -> Iterator[tuple[Run, ModelSpec]]:
+    yield from (({"checkpoint": name, "model": spec.name}, spec) for name, spec in settings.specs)
+    for model, entry in job.models():
+        require(not model.spec.is_outside, f"{model.path} is an outside model, and task=speed times ours.")
+        spec = model.spec
+        vars(model).clear()  # its weights would count in the peak memory
+        yield entry, spec
+
+
+def _cells(run: Run, name: str) -> list[str]:
+    memory = [human_bytes(size) if (size := run.get(f"{side}{name}_peak_bytes")) else "-" for side in ("", "dense_")]
+    speedup = run[f"{name}_speedup"]
+    return [f"{run[f'{name}_tokens_per_s']:,.0f}", "-" if speedup is None else f"{speedup:.2f}×", *memory]
+
+
+def evaluate(job: Job, settings: Settings) -> list[Run]:
+    bf16 = uses_bf16(job.loading.precision, job.device)
+    peak, runs = matmul_rate(job.device, torch.bfloat16 if bf16 else torch.float32, cpu_size=2048), []
+    for entry, spec in _subjects(job, settings):
+        log.info(f"Timing {entry['checkpoint']}")
+        runs.append(entry | _Bench(job, settings, spec).run(peak))
+    header = ["model", "batch", "tokens/s", "over dense", "peak memory", "dense's"]
+    where = f"on {device_name(job.device)} in {'bf16' if bf16 else 'float32'}"
+    rows = [
+        [r["checkpoint"], f"{r['train_batch']} × {r['seq_len']}", *_cells(r, "train"), f"{r['matmul_share']:.0%}"]
+        for r in runs
+    ]
+    print_table(f"Training {where}", [*header, f"of {peak / 1e12:.3g} TFLOPS"], rows)
+    rows = [
+        [r["checkpoint"], f"{r['sample_batch']} × {r['seq_len']}", *_cells(r, "sample"), f"{r['sample_passes']:.1f}"]
+        for r in runs
+    ]
+    print_table(f"Sampling {where}", [*header, "passes"], rows)
+    return runs

@@ -1,0 +1,23 @@
+# @package _global_
+# Watches in-context learning and its biases form, on a CPU.
+defaults:
+  - override /model: mdlm
+  - override /data: few_shot
+  - _self_
+
+seq_len: 128
+batch_size: 8
+max_steps: 3000
+p_prompt: 0.0
+log_every: 100
+validate_every: 1000
+size:
+  width: 64
+  depth: 3
+loss:
+  token_weight: linear
+optimizer:
+  lr: 3.0e-3
+icl:
+  every: 250
+  experiments: [flip, direction]
