@@ -54,7 +54,8 @@ def seconds_for(work: Callable[[], object], device: torch.device, repeats: int =
 def matmul_rate(device: torch.device, dtype: torch.dtype, cpu_size: int = 512) -> float:
     """Floating-point operations a second in a large matrix product."""
     size = 8192 if device.type == "cuda" else cpu_size
-    matrix = torch.full((size, size), 0.5, dtype=dtype, device=device)
+    # Random values, since a GPU at its power limit multiplies constant ones faster.
+    matrix = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0))
     return 2 * size**3 / seconds_for(lambda: matrix @ matrix, device, repeats=5)
 
 

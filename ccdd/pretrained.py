@@ -154,7 +154,7 @@ class LanguageModel(Model):
         self.origin, self.loading, self.opened = origin, loading, (opened := open_model(origin, loading))
         require(chat is not True or opened.chat, f"{origin.name} has no chat template. Leave out chat=true.")
         # A base model's tokenizer often carries its instruct sibling's template, so the name has to decide.
-        instructed = INSTRUCTED.search(origin.name) if chat == "auto" else chat
+        instructed = INSTRUCTED.search(origin.short_name) if chat == "auto" else chat
         if chat == "auto" and opened.chat is not None:
             form = "go through its chat template (chat=false" if instructed else "are plain text (chat=true"
             log.info(f"Prompts for {origin.name} {form} changes that).")

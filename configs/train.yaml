@@ -118,9 +118,12 @@ icl:  # in-context learning during training, with as many examples as fit; `task
   points: 4
   seeds: 1
   datasets: null
-  binary: words  # built in, and short
+  binary: null  # null is your file, else Rotten Tomatoes in your folder, else the built-in words
   folder: null
   file: null
+  text_columns: text
+  label_column: label
+  labels: null
 
 trainer:
   accelerator: auto  # auto, cpu or cuda

@@ -56,6 +56,12 @@ class Origin:
     def is_local(self) -> bool:
         return Path(self.name).exists()
 
+    @property
+    def short_name(self) -> str:
+        """The model's own name, without its owner or the folders above it."""
+        path = Path(self.name).absolute()
+        return path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
+
     def file(self, name: str) -> Path | None:
         """A file of the folder or the hub repository, if it has one."""
         if self.is_local:

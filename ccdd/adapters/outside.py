@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import nn
 
 from ccdd.adapters.chat import Chat
 from ccdd.adapters.families import Family, family_of
@@ -41,6 +42,15 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         theirs.set_verbosity(level)
+
+
+def _keep_logits_precise(model: Any) -> None:
+    """GPT-2's logits lie near −100, where bfloat16 steps by 0.5 and the best two tokens often tie."""
+    layer = model.get_output_embeddings()
+    if type(layer) is nn.Linear and layer.weight.dtype != torch.float32 and not layer.weight.is_meta:
+        for name, weight in list(layer.named_parameters()):
+            setattr(layer, name, nn.Parameter(weight.float()))  # a copy, so a tied embedding stays as it is
+        layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
 
 
 def _load(origin: Origin, family: Family, loading: Loading) -> Any:
@@ -78,6 +88,7 @@ def _load(origin: Origin, family: Family, loading: Loading) -> Any:
         extra=[key for key in report["unexpected_keys"] if not OTHER_HEADS.search(key)],
         shapes={key: (found, wanted) for key, found, wanted in report["mismatched_keys"]},
     )
+    _keep_logits_precise(model)
     return (model if "device_map" in options else model.to(loading.device)).eval().requires_grad_(False)
 
 
@@ -87,7 +98,8 @@ def _framing(loaded: Any, tokenizer: Tokenizer, family: Family) -> Framing:
     place = next(i for i in range(len(full)) if full[i : i + len(bare)] == bare)
     start = tokenizer.eos_id if loaded.bos_token_id is None else loaded.bos_token_id
     after = full[place + len(bare) :] if family.name == "masked" else []
-    return Framing(tuple(full[:place]), tuple(after), () if family.reading == "masked" else (start,))
+    before = full[:place] or [start] * (family.name == "dream")  # as Dream's own evaluation adds it
+    return Framing(tuple(before), tuple(after), () if family.reading == "masked" else (start,))
 
 
 def _tokenizer(origin: Origin, family: Family, loaded: Any, model: Any) -> Tokenizer:

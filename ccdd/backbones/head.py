@@ -116,6 +116,8 @@ class VocabularyHead(nn.Module):
         return self.bias.masked_fill(self.banned, -torch.inf)
 
     def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        if not len(hidden):  # no pass has run, so sharded weights may not have been gathered
+            return
         offset = self._offset()
         for rows in chunks(hidden, len(offset)):
             with torch.autocast(hidden.device.type, enabled=False):  # scores and draws deserve float32

@@ -4,7 +4,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -79,6 +79,8 @@ class Probing(Analysis):
 
     def measure(self, model: Model, seed: int, is_first_rank: bool) -> dict[str, float | None]:
         options, exam, generation = self.options, self.exam, self.options.generation(model.spec.sampler, seed)
+        if model.spec.process.decoding == "causal":  # it has one state to read, at the prompt's last token
+            generation = replace(generation, steps=(0,))
         canvases, read = exam.canvases(model, options.regions), partial(exam.benchmark.answer, model)
         features = collect(model, canvases, read, generation, self.batch_size)
         if not is_first_rank:
@@ -108,6 +110,8 @@ class InContextLearning(Analysis):
     def __init__(self, options: IclOptions, batch_size: int) -> None:
         assert options.every is not None
         super().__init__(options.every, batch_size)
+        if not (options.binary or options.file or options.folder):
+            options = replace(options, binary="words")
         self.options, self.library = options, Library(options, 0)
         self.library.load(options.experiments)  # a missing file stops the run now, and not at its first interval
         self.study: Study | None = None
@@ -115,5 +119,5 @@ class InContextLearning(Analysis):
     def measure(self, model: Model, seed: int, is_first_rank: bool) -> dict[str, float | None]:
         self.study = self.study or Study(model, self.options, self.library, fit=True)
         results = self.study.run(self.batch_size)[0]
-        keys = ("accuracy", "recency_gap", "ddr", "outside")
+        keys = ("accuracy", "recency_gap", "ddr", "deviation", "outside")
         return {f"{name}_{key}": found[key] for name, found in results.items() for key in keys if key in found}

@@ -12,6 +12,7 @@ from ccdd.errors import require
 from ccdd.pretrained import ChatChoice
 from ccdd.sampling.settings import Sampler
 from ccdd.storage import fingerprint
+from ccdd.validation import validated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,10 @@ def output_folder(config: dict[str, Any], name: str) -> Path:
 
 
 def split_sampler(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The sampler's options, and the others."""
+    """The sampler's options, checked before any model is loaded, and the others. In a sweep an option is a list."""
     names = {field.name for field in fields(Sampler)}
-    return {k: v for k, v in config.items() if k in names}, {k: v for k, v in config.items() if k not in names}
+    options = {key: value for key, value in config.items() if key in names}
+    for key, given in options.items():
+        for value in given if isinstance(given, list) else [given]:
+            validated(Sampler, {} if value is None else {key: value})
+    return options, {key: value for key, value in config.items() if key not in names}

@@ -5,6 +5,8 @@ import logging
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from pydantic import PositiveInt
+
 from ccdd.adapters.origin import locate
 from ccdd.commands.outputs import ModelOptions, output_folder, split_sampler
 from ccdd.data.sources import make_source
@@ -26,7 +28,7 @@ SHOWN = 16  # samples on the terminal and on the trajectory page
 @dataclass(frozen=True)
 class Settings(ModelOptions):
     checkpoint: str
-    num_samples: int
+    num_samples: PositiveInt
     prompt: str | None
     prompt_file: str | None
     template: str | None
@@ -43,16 +45,14 @@ def _read_prompts(path: str, encoding: str) -> list[str]:
     return [record.text for record in source.corpus("valid", 1, cache_root()).records()]
 
 
-def _read_probe(path: str, options: dict[str, Any]) -> "SavedProbe":
-    from ccdd.analysis.probing.saved import SavedProbe  # scikit-learn is slow to import, and seldom needed here
-
-    probe = SavedProbe.read(path)
-    for name, value in options.items():
+def _require_as_calibrated(probe: "SavedProbe", config: dict[str, Any], questions: list[str]) -> None:
+    require(questions, "A probe judges answers to questions like its own. Give them as prompt or prompt_file.")
+    calibrated = asdict(probe.sampler) | {"new_tokens": probe.form.new_tokens, "chat": probe.form.chat, "length": None}
+    for name, value in calibrated.items():
         require(
-            value is None or value == getattr(probe.sampler, name),
-            f"The probe was calibrated with {name}={getattr(probe.sampler, name)}. Leave out {name}, or fit another.",
+            config[name] in (None, "auto", value),
+            f"The probe was calibrated with {name}={json.dumps(value)}. Leave out {name}, or fit another probe.",
         )
-    return probe
 
 
 def run(config: dict[str, Any], chosen: list[str]) -> None:
@@ -67,26 +67,30 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         settings.prompt if settings.prompt_file is None else _read_prompts(settings.prompt_file, settings.encoding)
     )
 
-    probe = None if settings.probe is None else _read_probe(settings.probe, options)
-
-    model = LanguageModel(locate(settings.checkpoint), settings.loading(), settings.chat)
-    sampler = model.sampler(**options) if probe is None else probe.sampler
-    sized = settings.template or settings.length or settings.new_tokens
-    new_tokens = settings.new_tokens if sized or probe is None else probe.new_tokens
-    canvases = model.canvases(settings.num_samples, prompts, settings.template, settings.length, new_tokens)
     drawing = (settings.seed, settings.batch_size, SHOWN * settings.trajectory, True)
-    if probe is None:
+    if settings.probe is None:
+        model = LanguageModel(locate(settings.checkpoint), settings.loading(), settings.chat)
+        sampler = model.sampler(**options)
+        canvases = model.canvases(
+            settings.num_samples, prompts, settings.template, settings.length, settings.new_tokens
+        )
         samples = model.sample(canvases, sampler, *drawing)
     else:
-        from ccdd.analysis.probing.live import sample_selectively
+        # Imported here, since scikit-learn is slow to import and seldom needed.
+        from ccdd.analysis.probing.live import canvases_for, sample_selectively
+        from ccdd.analysis.probing.saved import SavedProbe
 
+        probe, questions = SavedProbe.read(settings.probe), [prompts] if isinstance(prompts, str) else prompts or []
+        _require_as_calibrated(probe, config, questions)
+        model, sampler = LanguageModel(locate(settings.checkpoint), settings.loading(), probe.form.chat), probe.sampler
+        canvases = [canvas for canvas in canvases_for(model, probe, questions) for _ in range(settings.num_samples)]
         samples = sample_selectively(model, probe, canvases, *drawing)
 
     origin = {"checkpoint": model.path, "step": model.step, "weights": model.weights, "chat": bool(model.chat)}
     lines = []
     for sample in samples:
         line: dict[str, Any] = {"text": sample.text, "nfe": sample.nfe, "index": sample.index}
-        if probe is not None:
+        if settings.probe is not None:
             line |= {"text": "" if sample.stopped else sample.text, "stopped": sample.stopped}
         if prompts is not None:
             line["prompt"] = prompts if isinstance(prompts, str) else prompts[sample.index // settings.num_samples]
@@ -106,5 +110,5 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     passes = sum(sample.nfe for sample in samples) / len(samples)
     steps = "" if model.spec.process.decoding == "causal" else f"{sampler.steps} steps, "
     log.info(f"{len(samples)} samples in {path}: {steps}{passes:.1f} network passes each.")
-    if probe is not None:
+    if settings.probe is not None:
         log.info(f"The probe gave up {sum(sample.stopped for sample in samples)} of them.")

@@ -1,5 +1,7 @@
 """Whole rows of a small table, for the evaluation tasks: from a file in any form that `data=text` reads, or the hub."""
 
+import math
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,8 +47,11 @@ class Row:
             isinstance(value, str | int | float),
             f"{self.place}: {names[0]!r} holds a {type(value).__name__}, not text.",
         )
+        if isinstance(value, float):
+            require(math.isfinite(value), f"{self.place}: {names[0]!r} is {value}. Fill it in, or drop the row.")
+            value = int(value) if value.is_integer() else value
         require(str(value).strip(), f"{self.place}: {names[0]!r} is empty. Fill it in, or drop the row.")
-        return str(value).replace("\r\n", "\n").strip()
+        return unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").strip()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """How likely a continuation is after a clean context. A joint model is read without its latent."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -100,10 +101,13 @@ def _decodes_to(model: Model, clean: Clean) -> Tensor:
 @torch.no_grad()
 def is_greedy(model: Model, items: Sequence[Continuation], batch_size: int) -> list[bool]:
     """Whether greedy decoding writes each continuation."""
-    flags = [False] * len(items)
-    for rows in _by_length(items, list(range(len(items))), batch_size, "Decoding"):
-        with model.autocast():
-            found = _decodes_to(model, _clean(model, [items[row] for row in rows]))
-        for row, flag in zip(rows, found.tolist(), strict=True):
-            flags[row] = flag
+    flags, groups = [False] * len(items), defaultdict(list)
+    for number, item in enumerate(items):  # a batch shares its steps, and so the clock that our networks read
+        groups[len(item.wanted) if model.spec.process.decoding == "diffusion" else 0].append(number)
+    for numbers in groups.values():
+        for places in _by_length(items, numbers, batch_size, "Decoding"):
+            with model.autocast():
+                found = _decodes_to(model, _clean(model, [items[numbers[place]] for place in places]))
+            for place, flag in zip(places, found.tolist(), strict=True):
+                flags[numbers[place]] = flag
     return flags

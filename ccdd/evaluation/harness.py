@@ -1,7 +1,8 @@
 """Any of our models, or an outside one, as a model of EleutherAI's lm-eval."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict
 from typing import Any
 
 from lm_eval.api.model import LM
@@ -13,15 +14,22 @@ from ccdd.sampling.canvas import Canvas, Given
 from ccdd.sampling.settings import Sampler
 
 NEW_TOKENS = 256  # lm-eval's own default
+LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens")
+DRAWING = ("temperature", "top_k", "top_p", "min_p")
 
 
 class HarnessModel(LM):
     """A context that is too long loses its beginning, as lm-eval's own models do. `cut` counts those."""
 
-    def __init__(self, model: Model, sampler: Sampler, draws: int, seed: int, batch_size: int) -> None:
+    def __init__(
+        self, model: Model, options: dict[str, Any], new_tokens: int | None, draws: int, seed: int, batch_size: int
+    ) -> None:
+        """`options` are the user's sampler settings."""
         super().__init__()
-        self.model, self.sampler, self.draws, self.seed, self.rows = model, sampler, draws, seed, batch_size
+        self.model, self.options, self.new_tokens = model, options, new_tokens
+        self.draws, self.seed, self.rows = draws, seed, batch_size
         self.cut = 0
+        self.used: list[dict[str, Any]] = []  # the settings that it has generated with
 
     @property
     def tokenizer_name(self) -> str:
@@ -64,11 +72,14 @@ class HarnessModel(LM):
 
     def _parts(self, context: list[int], wanted: list[int]) -> list[Continuation]:
         """A continuation longer than the window is scored window by window, and each token once."""
-        window, parts = self.model.spec.seq_len, []
+        spec, window, parts = self.model.spec, self.model.spec.seq_len, []
         for start in range(0, len(wanted), window):
-            part = wanted[start : start + window]
-            before = (context + wanted[:start])[max(len(context) + start + len(part) - window, 0) :]
-            parts.append(self._framed(before, part))
+            part, before = wanted[start : start + window], context + wanted[:start]
+            if spec.is_outside and spec.process.decoding == "causal":  # as in lm-eval, its start token may be cut off
+                before = self._framed(context, []).context + wanted[:start]
+                parts.append(Continuation(before[len(part) - window - 1 :], part, []))
+            else:
+                parts.append(self._framed(before[max(len(before) + len(part) - window, 0) :], part))
         self.cut += bool(context) and len(context) + len(wanted) > window
         return parts
 
@@ -95,26 +106,30 @@ class HarnessModel(LM):
         opening = Canvas(tokens, [Given(0, len(tokens), "")], None if self.model.chat is None else 0)
         return self.model.with_room(opening, room)
 
+    def _sampler(self, task: dict[str, Any], new_tokens: int) -> Sampler:
+        """Greedy, unless the task asks for sampling. An outside model writes a token a step, as its authors do."""
+        sampled = task.get("do_sample", task.get("temperature", 0) > 0)
+        drawing = (
+            {"temperature": 1.0} | {key: task[key] for key in DRAWING if key in task}
+            if sampled
+            else {"temperature": 0.0}
+        )
+        steps = self.options.get("steps") or (new_tokens if self.model.spec.is_outside else None)
+        return self.model.sampler(**{**self.options, **drawing, "steps": steps})
+
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        """A task's temperature applies if it asks for sampling. Otherwise decoding is greedy."""
-        groups: dict[float, list[int]] = {}
+        groups, answers = defaultdict(list), [""] * len(requests)
         for number, request in enumerate(requests):
-            options = request.args[1]
-            sampled = options.get("do_sample", options.get("temperature", 0) > 0)
-            groups.setdefault(options.get("temperature", 1.0) if sampled else 0.0, []).append(number)
-        answers = [""] * len(requests)
-        for temperature, numbers in groups.items():
+            task = request.args[1]
+            wanted = self.new_tokens or next((task[name] for name in LENGTHS if task.get(name)), NEW_TOKENS)
+            groups[self._sampler(task, wanted), wanted].append(number)
+        for (sampler, wanted), numbers in groups.items():
+            self.used.append({"new_tokens": wanted, **asdict(sampler)})
             asked = [requests[number].args for number in numbers]
-            canvases = [self._canvas(context, _wanted(options)) for context, options in asked]
-            sampler = replace(self.sampler, temperature=temperature)
+            canvases = [self._canvas(context, wanted) for context, _ in asked]
             samples = self.model.sample(canvases, sampler, self.seed, self.rows, progress=True)
             for number, (_, options), sample in zip(numbers, asked, samples, strict=True):
                 answers[number], until = sample.answer, options.get("until") or []
                 for stop in filter(None, [until] if isinstance(until, str) else until):
                     answers[number] = answers[number].partition(stop)[0]
         return answers
-
-
-def _wanted(options: dict[str, Any]) -> int:
-    names = ("max_gen_toks", "max_new_tokens", "max_tokens")
-    return next((options[name] for name in names if options.get(name)), NEW_TOKENS)

@@ -1,6 +1,7 @@
 """`task=icl`: in-context learning, and its recency and left-directed biases."""
 
 import json
+import logging
 from dataclasses import dataclass
 
 from ccdd.analysis.icl.data import Library
@@ -10,6 +11,8 @@ from ccdd.errors import require
 from ccdd.evaluation.icl_report import report
 from ccdd.evaluation.task import Job, Run
 from ccdd.storage import write_text
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +30,8 @@ def evaluate(job: Job, settings: Settings) -> list[Run]:
             any(study.plans.values()) or len(job.checkpoints) > 1,
             f"{model.path} can take none of these experiments. {' '.join(set(study.refused.values()))}",
         )
-        results, predictions = study.run(job.batch_size, (job.folder / "cells", model.identity()))
+        log.info(f"{model.path}: {study.prompts:,} prompts. Finished conditions are kept, so the same command resumes.")
+        results, predictions = study.run(job.batch_size, (job.cache / "icl", model.identity()))
         runs.append(entry | results)
         lines += [json.dumps({"checkpoint": entry["checkpoint"], **line}) + "\n" for line in predictions]
     write_text(job.new_file("predictions.jsonl"), "".join(lines))

@@ -21,6 +21,7 @@ HEADLINES = {
     "deviation": "mean deviation from proportional",
 }
 UNABLE = 0.5  # with more answers than this outside the label set, a bias figure says little
+FIXED = 0.9  # likewise, with more of them the same
 
 
 def _where(rows: Rows, **keys: Any) -> Rows:
@@ -70,7 +71,12 @@ def _by_shots(models: Models) -> Figure:
 
 def _flip(models: Models) -> Figure:
     schemes = [scheme for (scheme,) in _values(models, "scheme")]
-    figure, axes = _sheet(schemes, 3, "shots", "accuracy on the default labels")
+    used = [
+        {"/".join(row["labels"]) for _, _, found in models for row in _where(found["rows"], scheme=s)} for s in schemes
+    ]
+    figure, axes = _sheet(
+        [" or ".join(sorted(labels)) for labels in used], 3, "shots", "accuracy on the default labels"
+    )
     for scheme, panel in zip(schemes, axes, strict=True):
         for name, colour, found in models:
             for order, style in zip(ORDERS, ("-", "--", ":"), strict=True):
@@ -125,16 +131,29 @@ def _shown(found: dict[str, Any], key: str) -> list[str]:
     ]
 
 
+def _caution(found: dict[str, Any]) -> str:
+    if found["outside"] > UNABLE:
+        return "most answers are not labels, so this says little"
+    if found["commonest"] > FIXED:
+        return "nearly all answers are the same, so this says little"
+    balanced = found.get("ddr") is not None and abs(found["ddr"] - 0.5) < 0.15
+    return "it deviates to both sides, so it is not proportional" if balanced and found["deviation"] > 0.1 else ""
+
+
 def _headlines(runs: list[Run], experiments: list[str]) -> Table:
     rows = []
     for name in experiments:
         for run in runs:
             found, start = run[name], [name, run["checkpoint"]]
-            note = "most answers are not labels, so this says little" if found.get("outside", 0) > UNABLE else ""
+            shots = "–".join(map(str, dict.fromkeys(found.get("shots", [])[:1] + found.get("shots", [])[-1:])))
             for key in (key for key in HEADLINES if key in found):
-                rows.append([*start, HEADLINES[key], *_shown(found, key), f"{found['outside']:.1%}", note])
-            rows += [[*start, "refused", "", "", "", found["refused"]]] if "refused" in found else []
-    return Table("In-context learning", ["experiment", "run", "figure", "value", "95% interval", "outside", ""], rows)
+                rows.append(
+                    [*start, shots, HEADLINES[key], *_shown(found, key), f"{found['outside']:.1%}", _caution(found)]
+                )
+            rows += [[*start, "", "refused", "", "", "", found["refused"]]] if "refused" in found else []
+    return Table(
+        "In-context learning", ["experiment", "run", "shots", "figure", "value", "95% interval", "outside", ""], rows
+    )
 
 
 def report(runs: list[Run], experiments: list[str], job: Job) -> None:

@@ -3,6 +3,8 @@
 import importlib
 import json
 import logging
+import os
+import re
 import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -26,6 +28,7 @@ class Settings:
     include_path: str | None
     limit: PositiveInt | None
     num_fewshot: NonNegativeInt | None
+    new_tokens: PositiveInt | None
     draws: PositiveInt
     run_code: bool
     sampler: dict[str, Any]
@@ -64,7 +67,7 @@ def _measure(job: Job, model: LanguageModel, settings: Settings, names: list[str
 
     if model.spec.never_dropped_latent:
         model.warn(f"{model.path} was trained with p_drop=0, so its likelihoods come from an untrained branch.")
-    harness = HarnessModel(model, model.sampler(**settings.sampler), settings.draws, job.seed, job.batch_size)
+    harness = HarnessModel(model, settings.sampler, settings.new_tokens, settings.draws, job.seed, job.batch_size)
     try:
         found = simple_evaluate(
             model=harness,
@@ -76,19 +79,27 @@ def _measure(job: Job, model: LanguageModel, settings: Settings, names: list[str
             confirm_run_unsafe_code=settings.run_code,
         )
     except (OSError, ValueError) as error:  # a data set that cannot be had, or a task that runs generated code
-        fix = "Pass task.run_code=true to allow it." if "unsafe" in str(error) else "Check the task and its data."
+        fix = (
+            "Pass task.run_code=true to allow it."
+            if re.search("unsafe|HF_ALLOW_CODE_EVAL", str(error))
+            else "Check the task and its data."
+        )
         raise UserError(f"lm-eval could not run {', '.join(names)}: {first_line(error)}\n{fix}") from error
+    except ImportError as error:
+        raise UserError(f"lm-eval's task needs another package: {first_line(error)}\nInstall it with pip.") from error
     if harness.cut:
         log.warning(f"{harness.cut} requests lost their beginning to fit the window of {model.path}.")
     plain = json.loads(json.dumps({key: found.get(key) for key in ("results", "n-shot", "n-samples")}, default=str))
     run = {"tasks": plain["results"], "shots": plain["n-shot"], "examples": plain["n-samples"], "cut": harness.cut}
-    return run, found.get("samples") or {}
+    return run | {"generation": harness.used}, found.get("samples") or {}
 
 
 def evaluate(job: Job, settings: Settings) -> list[Run]:
     require(find_spec("lm_eval"), "task=lm_eval needs more packages: pip install 'ccdd[lm-eval]'.")
     require(settings.tasks, "Name lm-eval's tasks, such as 'task.tasks=[arc_easy,lambada_openai]'.")
     _import_hugging_face_evaluate()
+    if settings.run_code:
+        os.environ["HF_ALLOW_CODE_EVAL"] = "1"  # the same consent, as the code metric asks for it
     names = axis(settings.tasks, "task.tasks")
     manager, runs, lines, rows = _task_manager(names, settings.include_path), [], [], []
     for model, entry in job.models():

@@ -111,6 +111,7 @@ def _plot(job: Job, runs: list[Run]) -> None:
 
 
 def evaluate(job: Job, settings: Settings) -> list[Run]:
+    job.require_text()
     runs = [entry | _measure(job, model, settings) for model, entry in job.models()]
     _report(runs, settings.p_r)
     _plot(job, runs)

@@ -20,7 +20,7 @@ from ccdd.analysis.probing.live import sample_selectively
 from ccdd.analysis.probing.probes import OUTER, Prober, cells_of, fit_linear, shortage
 from ccdd.analysis.probing.saved import SavedProbe, fit_saved
 from ccdd.analysis.probing.selective import best_of_seeds, simulate
-from ccdd.errors import require
+from ccdd.errors import UserError, require
 from ccdd.evaluation.probe_report import report
 from ccdd.evaluation.puzzles import puzzle_source, unseen
 from ccdd.evaluation.task import Job, Run
@@ -98,7 +98,7 @@ class _Study:
         baselines = controls.confidence_baselines(self.features.streams[CONFIDENCE], labels, prober)
         for name, scores in baselines.items():
             by_step = dict(zip(map(str, self.generation.steps), scores.standard().tolist(), strict=True))
-            found[name] = {"auc": max(by_step.values()), "examples": len(labels), "by_step": by_step}
+            found[name] = controls.figures(scores) | {"by_step": by_step}
         return {
             "controls": found | controls.region_ablation(self.tokens, labels, prober),
             "selective_baselines": {name: self._selective(scores.log_odds) for name, scores in baselines.items()},
@@ -165,8 +165,8 @@ class _Study:
         run["selective"] = self._selective(grids["tokens"].log_odds())
         if settings.controls:
             run |= self._controls() | ({"best_of": self._best_of(grids["tokens"])} if settings.best_of > 1 else {})
-        room = settings.new_tokens or (self.exam.benchmark.new_tokens if self.model.spec.is_outside else None)
-        fitting = (settings.components, settings.max_lost, self.model.weights_key, room)
+        form = self.exam.form(settings.chosen, self.model)
+        fitting = (settings.components, settings.max_lost, self.model.weights_key, form)
         probe = fit_saved(self.tokens, labels, grids["tokens"], generation, *fitting)
         if probe is not None and self.model.spec.process.decoding == "diffusion":
             probe.write(path := self.job.new_file(probe_file))
@@ -175,21 +175,30 @@ class _Study:
         return run
 
 
+def _ar_model(job: Job, name: str) -> LanguageModel:
+    model = LanguageModel(locate(name), job.loading, job.chat)
+    require(model.spec.process.decoding == "causal", f"task.ar={name} is not a causal model.")
+    return model
+
+
 def _ar_controls(job: Job, settings: Settings, name: str, studied: list[tuple[Run, Exam, np.ndarray]]) -> None:
     """An AR model's last prompt token, probed for the diffusion model's success and for its own."""
-    model, prober = LanguageModel(locate(name), job.loading, job.chat), Prober(settings.components, settings.jobs or -1)
-    require(model.spec.process.decoding == "causal", f"task.ar={name} is not a causal model.")
+    model, prober = _ar_model(job, name), Prober(settings.components, settings.jobs or -1)
     for run, exam, labels in studied:
-        features, own, _ = _answers(job, model, exam, Generation(model.sampler(temperature=0.0), job.seed, (0,), 1))
+        try:
+            features, own, _ = _answers(job, model, exam, Generation(model.sampler(temperature=0.0), job.seed, (0,), 1))
+        except UserError as error:  # the rest of the study is done, and must not be lost
+            log.warning(f"The AR control is left out. {error}")
+            continue
         cells = cells_of(features.streams["tokens"])
-        run.setdefault("controls", {})["ar_diffusion_labels"] = controls.best_auc(cells, labels, prober)
-        run["controls"]["ar_own_labels"] = controls.best_auc(cells, own, prober) | {"accuracy": float(own.mean())}
+        run.setdefault("controls", {})["ar_diffusion_labels"] = controls.probed(cells, labels, prober)
+        run["controls"]["ar_own_labels"] = controls.probed(cells, own, prober) | {"accuracy": float(own.mean())}
 
 
 def evaluate(job: Job, settings: Settings) -> list[Run]:
     studied, lines = [], []
     if settings.ar is not None:
-        locate(settings.ar)  # a wrong name fails before anything is generated
+        _ar_model(job, settings.ar)  # a wrong one fails before anything is generated
     for number, (model, entry) in enumerate(job.models(), 1):
         study = _Study(job, settings, model)
         run = entry | study.run("probe.json" if len(job.checkpoints) == 1 else f"probe-{number}.json")

@@ -46,10 +46,16 @@ def _tables(run: Run) -> Iterator[Table]:
     yield Table(title, header, rows) if rows else Table(title, ["No AUC"], [[run["skipped"]]])
     if found := run.get("controls"):
         rows = [
-            [name, with_error(c["auc"], None), str(c["examples"]), c.get("skipped", CONTROLS[name])]
+            [
+                name,
+                with_error(c["auc"], None),
+                with_error(c["auc_best"], None),
+                str(c["examples"]),
+                c.get("skipped", CONTROLS[name]),
+            ]
             for name, c in found.items()
         ]
-        yield Table("Controls, to compare with the best cell", ["control", "AUC", "examples", "what it probes"], rows)
+        yield Table("Controls", ["control", "nested AUC", "best cell", "examples", "what it probes"], rows)
     if "selective" in run:
         rows = [
             [signal, threshold, *(f"{figures[key]:.1%}" for key in SELECTIVE)]

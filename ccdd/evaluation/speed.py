@@ -130,6 +130,7 @@ class _Bench:
     def run(self, peak: float) -> Run:
         run: Run = {"seq_len": self.spec.seq_len, "vocab_size": self.spec.tokenizer.vocab_size}
         run |= {"train_batch": self.train_rows, "sample_batch": self.sample_rows, "matmul_flops_per_s": peak}
+        run["encoder_timed"] = False
         for name, measure in (("sample", self.sample), ("train", self.train)):
             run[f"{name}_speedup"] = None
             for dense in (False, True)[: 1 + self.settings.baseline]:
@@ -152,6 +153,8 @@ def _subjects(job: Job, settings: Settings) -> Iterator[tuple[Run, ModelSpec]]:
     for model, entry in job.models():
         require(not model.spec.is_outside, f"{model.path} is an outside model, and task=speed times ours.")
         spec = model.spec
+        if spec.encoder is not None and spec.encoder["name"] is not None:
+            log.info(f"{model.path} is timed without its encoder, as it trains from the latent cache.")
         vars(model).clear()  # its weights would count in the peak memory
         yield entry, spec
 

@@ -116,6 +116,7 @@ def _entries(figures: dict[str, Estimate]) -> dict[str, Any]:
 
 
 def evaluate(job: Job, settings: Settings) -> list[Run]:
+    job.require_text()
     sweep = _Sweep(job, settings)
     runs = [entry | sweep.run(model) for model, entry in job.models()]
     print_sweep(runs)

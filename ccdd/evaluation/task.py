@@ -25,6 +25,7 @@ from ccdd.storage import set_aside, write_text
 log = logging.getLogger(__name__)
 RESULTS_FORMAT = 1
 OUTSIDE_ROW = 1024
+NO_DATA = "{} has no data of its own. Give some, such as data=text data.valid=FILE."
 Run = dict[str, Any]  # one checkpoint's entry in results.json
 
 
@@ -53,11 +54,14 @@ class Job:
             yield model, entry | ({"chat": bool(model.chat)} if model.spec.is_outside else {})
             vars(model).clear()  # the caller still holds it, and the next one needs its memory
 
+    def require_text(self) -> None:
+        """Before any weights are fetched."""
+        for name, origin in self.checkpoints.items():
+            require(self.data or origin.kind in ("ckpt", "ccdd"), NO_DATA.format(name))
+
     def data_of(self, model: LanguageModel) -> dict[str, Any]:
-        data = self.data or model.config.get("data")
-        if data is None:
-            raise UserError(f"{model.path} has no data of its own. Give some, such as data=text data.valid=FILE.")
-        return data
+        require(self.data or "data" in model.config, NO_DATA.format(model.path))
+        return self.data or model.config["data"]
 
     def row_length(self, model: LanguageModel) -> int:
         window = model.spec.seq_len

@@ -102,11 +102,14 @@ class Canvas:
         )
         return canvas
 
+    def first_end(self, tokens: list[int], tokenizer: Tokenizer) -> int | None:
+        """Where the model first ends its text, if it does."""
+        return next((place for place in range(self.given_end, len(tokens)) if tokens[place] in tokenizer.ends), None)
+
     def trim(self, tokens: list[int], tokenizer: Tokenizer, layout: str) -> list[int]:
         """The tokens that were asked for. Unless the model packs documents, they stop at its first end token."""
         tokens = tokens[: len(self.tokens) - (self.closing or 0)]
-        ends = (place for place in range(self.given_end, len(tokens)) if tokens[place] in tokenizer.ends)
-        return tokens if layout == "packed" else tokens[: next(ends, None)]
+        return tokens if layout == "packed" else tokens[: self.first_end(tokens, tokenizer)]
 
     def render(self, pieces: list[str]) -> str:
         """The tokens' text, with the given parts as the user wrote them, even where the tokenizer would change them."""

@@ -1,6 +1,7 @@
 """From the head's input to tokens. Draws are made in float64: float32 cuts the tail, which lowers the temperature."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -80,7 +81,10 @@ def draw(
         figures[0, rows] = plain.gather(1, choice)[:, 0]
         figures[1, rows] = shaped.gather(1, standing[rows])[:, 0]
         figures[2, rows] = plain.gather(1, standing[rows])[:, 0] / figures[0, rows]
-        if score is not None:
+        if score is not None and sampler.reveal.startswith("dream"):  # it scores after temperature and truncation
+            ranked = shaped if sampler.temperature else sampling_probabilities(logits, replace(sampler, temperature=1))
+            figures[3, rows] = score(ranked, ranked.gather(1, choice)[:, 0])
+        elif score is not None:
             figures[3, rows] = score(plain, figures[0, rows])
     spread = (torch.zeros_like(uniforms).masked_scatter(where, values) for values in figures)
     return Draws(tokens.masked_scatter(where, picked), *spread)

@@ -1,6 +1,6 @@
 """Runs the loop over batches of canvases, and over further windows where a canvas is longer than one."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,14 +32,14 @@ class Sample:
     nfe: int
     canvas: Canvas
     frames: list[Frame]
-    answer: str = ""  # the text after the last given part
+    answer: str = ""  # the text after the last given part, up to its first end token
     stopped: bool = False  # an observer gave it up, so it is unfinished
 
 
 class Observer:
     """Follows the loop's steps. This one does nothing with them."""
 
-    layers: Collection[int] = ()  # whose states it wants from each pass
+    layers: Collection[int] = ()  # whose states it wants from the next pass
 
     def begin(self, index: Tensor, free: Tensor) -> None:
         """A batch starts: its samples' indices [B], and where they are to be written [B, L]."""
@@ -47,6 +47,22 @@ class Observer:
     def see(self, step: Step) -> Tensor | None:
         """May return the rows of the batch to give up."""
         return None
+
+
+class _Wanted(Set[int]):
+    """The layers that any observer wants from the next pass."""
+
+    def __init__(self, observers: Sequence[Observer]) -> None:
+        self.observers = observers
+
+    def __contains__(self, layer: object) -> bool:
+        return any(layer in observer.layers for observer in self.observers)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter({layer for observer in self.observers for layer in observer.layers})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def window_starts(length: int, window: int) -> range:
@@ -89,13 +105,15 @@ def generate(
     if spec.is_outside:
         numbered.sort(key=lambda pair: -len(pair[1].tokens))  # the longest first, so that memory runs out at once
     filled = 0 if spec.is_outside else starts[-1] + window
-    layers = {layer for observer in observers for layer in observer.layers}
+    layers = _Wanted(observers)
     for first in range(0, len(numbered), batch_size):
         numbers, batch = zip(*numbered[first : first + batch_size], strict=True)
         rows = [canvas.tokens + [mask_id] * (filled - len(canvas.tokens)) for canvas in batch]
         tokens, real = padded(rows, tokenizer.pad_id, device)
         confidence = torch.full(tokens.shape, torch.nan, device=device)
         index = torch.tensor(numbers, device=device)
+        lengths = index.new_tensor([len(canvas.tokens) for canvas in batch])
+        asked = torch.arange(tokens.shape[1], device=device) < lengths[:, None]
         nfe, stopped = torch.zeros_like(index), torch.zeros_like(index, dtype=torch.bool)
         frames: dict[int, list[Frame]] = {row: [] for row, number in enumerate(numbers) if number < recorded}
         for start in starts:
@@ -103,7 +121,7 @@ def generate(
             template, spent = tokens[:, part].clone(), nfe
             noise, stop_at_end = Noise(index, ("sample", seed, start)), spec.layout != "packed"
             for observer in observers:
-                observer.begin(index, template == mask_id)
+                observer.begin(index, (template == mask_id) & asked[:, part])
             for step in denoise(
                 model, spec.process, template, sampler, noise, tokenizer.ends, stop_at_end, real, layers, stopped
             ):
@@ -118,7 +136,8 @@ def generate(
         for row, (canvas, ids) in enumerate(zip(batch, tokens.tolist(), strict=True)):
             ids = canvas.trim(ids, tokenizer, spec.layout)
             pieces = tokenizer.pieces(ids)
-            text, answer = canvas.render(pieces), "".join(pieces[canvas.given_end :])
+            end = canvas.first_end(ids, tokenizer)
+            text, answer = canvas.render(pieces), "".join(pieces[canvas.given_end : end])
             yield Sample(
                 numbers[row], text, ids, int(nfe[row]), canvas, frames.get(row, []), answer, bool(stopped[row])
             )

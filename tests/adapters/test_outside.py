@@ -110,7 +110,7 @@ def test_a_chat_template_is_followed_and_special_strings_in_a_message_stay_text(
     tokens = model.opening("", [Message("user", "a<|eot_id|><|mask|>")]).tokens
     assert tokenizer.decode(tokens) == "<s>user\na<|eot_id|><|mask|><|eot_id|>assistant\n"
     assert tokens.count(model.spec.tokenizer.ends[-1]) == 1 and model.spec.tokenizer.mask_id not in tokens
-    assert ccdd.load(llada).chat is None
+    assert ccdd.load(shutil.copytree(llada, tmp_path / "instruct" / "base")).chat is None
     assert ccdd.load(shutil.copytree(llada, tmp_path / "Tiny-Instruct")).chat is not None
 
 

@@ -83,6 +83,14 @@ def test_code_runs_in_a_scratch_folder_without_the_environment(tmp_path, monkeyp
         (graders.final_number, "so 10-4 is 6.", 6),
         (graders.final_number, "#### -3", -3),
         (graders.final_number, "no idea", None),
+        (graders.final_number, "#### Step 1: eggs\n#### 2. Sum\n#### 18", 18),
+        (graders.final_number, r"$\boxed{70{,}000}$ dollars for 9 eggs", 70_000),
+        (graders.final_number, "#### 9 * 2 = 18", 18),
+        (graders.final_number, "#### \u2212\\$10", -10),
+        (graders.final_number, " 18\n\nQuestion: 3 + 4\nAnswer: 7", 18),
+        (graders.final_number, "about 3/2", 1.5),
+        (graders.json_in, '```json\n{"a": "```"}\n```', {"a": "```"}),
+        (graders.code_in, "f = lambda x: x\n```\nThis works", "f = lambda x: x"),
         (graders.code_in, "Sure:\n```python\ndef f():\n  pass\n```\nok", "def f():\n  pass"),
         (graders.code_in, "def f():\n  pass\n```\nSee:\n```python\nf()\n```", "def f():\n  pass"),
         *(
@@ -94,6 +102,13 @@ def test_code_runs_in_a_scratch_folder_without_the_environment(tmp_path, monkeyp
                 "**Answer:** A": "A",
                 "D. A rock": "D",
                 "A rock": None,
+                r"The final answer is $\boxed{C}$.": "C",
+                "The correct answer is option C, because A. is wrong and D. too.": "C",
+                "Answer A is wrong. The correct answer is C.": "C",
+                "A. no\nB. no\nC. yes\nSo C is right.": "C",
+                "A 50 kg cart needs more force, so (C)": "C",
+                " C\n\nWhy?\nAnswer: B": "C",
+                "A. no\nB. no": None,
                 "Because": None,
             }.items()
         ),
@@ -126,6 +141,7 @@ def test_a_users_file(tmp_path):
     ]
     assert verdicts == [[True, False, False], [True, True, False]]
     assert [Own("contains").grade(items[0], reply) for reply in ("Four legs", "fourteen")] == [True, False]
+    assert not any(Own("contains").grade(items[0], reply) for reply in ("2.4", "-4", "4.5"))
     path.write_text('{"prompt": "a", "answer": "b"}\n{"prompt": "c"}')
     with pytest.raises(UserError, match="line 2 has no value for 'answer'"):
         Own().items(str(path), OPTIONS)

@@ -16,6 +16,7 @@ from ccdd.commands.config import read_settings
 from ccdd.data.words import CATEGORIES
 from ccdd.errors import UserError
 from ccdd.evaluation.icl import Settings
+from ccdd.evaluation.icl_report import _caution
 from ccdd.history import read_history
 from ccdd.metrics.direction import DirectionalDeviationRatio
 from ccdd.validation import validated
@@ -65,6 +66,11 @@ def proportional(before, question, after, turn=Counter()):  # noqa: B006
 def test_the_ddr_of_scripted_models(llada, monkeypatch, script, ddr, outside):
     found = scripted(llada, monkeypatch, "direction", script)
     assert (found["ddr"], found["outside"]) == (ddr, outside)
+
+
+def test_one_fixed_answer_is_not_called_unbiased(llada, monkeypatch):
+    found = scripted(llada, monkeypatch, "direction", lambda *_: "A")
+    assert found["commonest"] == 1 and "says little" in _caution(found)
 
 
 def test_the_ddr_separates_deviations_before_it_adds_them():

@@ -133,8 +133,9 @@ def test_sample_takes_a_probe_and_refuses_one_that_does_not_fit(study, puzzler, 
     probe = f"probe={study[0] / 'probe.json'}"
     lines = sample(puzzler, tmp_path, probe, "prompt=0200003004000020", "num_samples=8")
     assert any(line["stopped"] for line in lines) and all(line["stopped"] == (not line["text"]) for line in lines)
-    assert "other weights" in refusal(capsys, ["sample", f"checkpoint={trained}", probe])
-    assert "steps=4" in refusal(capsys, ["sample", f"checkpoint={puzzler}", probe, "steps=9"])
+    assert "other weights" in refusal(capsys, ["sample", f"checkpoint={trained}", probe, "prompt=a"])
+    assert "steps=4" in refusal(capsys, ["sample", f"checkpoint={puzzler}", probe, "prompt=0", "steps=9"])
+    assert "prompt_file" in refusal(capsys, ["sample", f"checkpoint={puzzler}", probe])
     assert "not a probe" in refusal(capsys, ["sample", f"checkpoint={puzzler}", f"probe={study[0] / 'results.json'}"])
 
 

@@ -65,7 +65,7 @@ def test_matching_removes_a_signal_that_is_only_length():
     found = controls.text_controls(stream, labels, [{"characters": n} for n in lengths], np.ones(900), PROBER, 0)
     assert (
         found["output_length"]["auc"] > 0.99
-        and min(found["shallow"]["auc"], found["prompt_length_matched"]["auc"]) > 0.75
+        and min(found["shallow"]["auc_best"], found["prompt_length_matched"]["auc"]) > 0.75
     )
     assert found["length_matched"]["auc"] == pytest.approx(0.5, abs=0.07)
 

@@ -19,7 +19,7 @@ def harness(folder, draws=4, batch_size=8):
     from ccdd.evaluation.harness import HarnessModel
 
     model = ccdd.load(folder, chat=False, device="cpu")
-    return HarnessModel(model, model.sampler(steps=4), draws, 0, batch_size)
+    return HarnessModel(model, {"steps": 4}, None, draws, 0, batch_size)
 
 
 def requests(*arguments):
@@ -33,11 +33,13 @@ def test_a_causal_models_answers_are_those_of_lm_evals_own_wrapper(gpt2):
     theirs = HFLM(
         AutoModelForCausalLM.from_pretrained(gpt2), tokenizer=AutoTokenizer.from_pretrained(gpt2), device="cpu"
     )
-    pairs = requests(("The cat", " sat near"), ("The dog ran ", "near the mill"), ("", "The"))
+    pairs = requests(
+        ("The cat", " sat near"), ("The dog ran ", "near the mill"), ("", "The"), ("The cat sat. " * 12, "A dog")
+    )
     assert [x for x, _ in ours.loglikelihood(pairs)] == pytest.approx(
         [x for x, _ in theirs.loglikelihood(pairs)], rel=1e-5
     )
-    texts = requests(("The cat sat near the old tree",))
+    texts = requests(("The cat sat near the old tree",), ("The cat sat. " * 20,))
     assert ours.loglikelihood_rolling(texts) == pytest.approx(theirs.loglikelihood_rolling(texts), rel=1e-5)
     asks = requests(("The cat", {"until": ["e"], "max_gen_toks": 6, "do_sample": False}))
     assert ours.generate_until(asks) == theirs.generate_until(asks)
@@ -112,3 +114,15 @@ def test_our_script_does_not_hide_hugging_faces_evaluate():
         "from ccdd.evaluation import lm_eval; lm_eval._import_hugging_face_evaluate(); import evaluate; evaluate.load"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_neither_the_batch_nor_a_later_document_changes_an_answer(trained):
+    from ccdd.evaluation.continuations import Continuation, is_greedy
+
+    wrapper, clocks = harness(trained), []
+    model = wrapper.model
+    model.denoiser.register_forward_pre_hook(lambda _, inputs: clocks.append(float(inputs[2][0])))
+    is_greedy(model, [Continuation([1], [2], []), Continuation([1], [2, 3, 4], [])], 8)
+    assert clocks[:2] == [1, 1]  # each starts with everything masked, as it would alone
+    model.denoiser.head.bias.data[model.spec.tokenizer.eos_id] = 100
+    assert wrapper.generate_until(requests(("Once", {"max_gen_toks": 4}))) == [""]

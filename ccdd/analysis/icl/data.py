@@ -1,6 +1,8 @@
 """The labelled data sets: the paper's seven from the hub or local files, and the user's own."""
 
 import logging
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -156,9 +158,11 @@ class Library:
             f"Column {label!r} of {settings.file} has {len(labels)} labels ({shown}). It needs 2 to 26.",
         )
         require(
-            len({name.lower() for name in labels}) == len(labels),
-            f"Some labels of {settings.file} differ only in their case ({shown}). Spell each in one way.",
+            len({unicodedata.normalize("NFKC", name).casefold().rstrip(".!") for name in labels}) == len(labels),
+            f"Some labels of {settings.file} differ only in case or form ({shown}). Spell each in one way.",
         )
+        counts = Counter(example.label for example in examples)
+        log.info(f"Labels of {settings.file}: {', '.join(f'{name!r} ({counts[name]})' for name in labels)}")
         task, names = self._task("own", [examples], labels), tuple(map(str, settings.labels or labels))
         require(
             len(set(names)) == len(names) == len(labels),

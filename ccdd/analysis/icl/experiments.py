@@ -23,6 +23,7 @@ class Designer:
     model: Model
     settings: IclSettings
     library: Library
+    fit: bool  # use fewer shots where a data set has too few examples
 
     def labels(self, wanted: Labels, may_replace: bool = True) -> Labels:
         tokenizer = self.model.spec.tokenizer
@@ -42,7 +43,7 @@ class Designer:
         return sorted({round(size * point / points) for point in range(1, points + 1)} - {0})
 
     def _by_shots(self, name: str, task: Task, size: int) -> Iterator[Condition]:
-        counts = sorted({min(count, size) for count in self.settings.shots})
+        counts = sorted({min(count, len(task.examples) if self.fit else size) for count in self.settings.shots})
         require(
             counts[-1] <= len(task.examples), f"{name} has only {len(task.examples)} examples. Ask for fewer shots."
         )
@@ -56,13 +57,12 @@ class Designer:
             yield from self._by_shots(name, task.relabelled(self.labels(task.labels, name != "own")), size)
 
     def abstract(self, size: int) -> Iterator[Condition]:
-        for name, task in self.library.abstract.items():
-            if usable(self.model.spec.tokenizer, task.labels, task.cue):
-                yield from self._by_shots(name, task, size)
-            else:
-                self.model.warn(
-                    f"The answers of {name} are not one token each for {self.model.path}, so it is left out."
-                )
+        tasks, tokenizer = self.library.abstract, self.model.spec.tokenizer
+        unusable = [name for name, task in tasks.items() if not usable(tokenizer, task.labels, task.cue)]
+        if unusable:
+            self.model.warn(f"For {self.model.path}, these tasks have no one-token answers: {', '.join(unusable)}.")
+        for name in (name for name in tasks if name not in unusable):
+            yield from self._by_shots(name, tasks[name], size)
 
     def _binary(self, size: int) -> Task:
         task = self.library.task(self.library.binary)

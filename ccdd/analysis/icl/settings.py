@@ -24,11 +24,15 @@ class IclSettings(TableOptions):
     binary: DataSet | None
     folder: str | None
     file: str | None
-    text_columns: list[str | int] | str | int = "text"
-    label_column: str | int = "label"
-    labels: list[str | int] | None = None
+    text_columns: list[str | int] | str | int
+    label_column: str | int
+    labels: list[str | int] | None
 
     def __post_init__(self) -> None:
         require(self.examples % 2 == 0, f"examples is {self.examples}. The label flip needs an even number.")
         require(self.file or "own" not in [*(self.datasets or []), self.binary], "The data set `own` needs a `file`.")
         require(self.file or self.labels is None, "`labels` renames the labels of your own `file`. Give one.")
+        chosen = set(self.experiments)
+        in_shots = "shots" in chosen and "own" in (self.datasets or ["own"])
+        used = in_shots or (chosen & {"flip", "direction"} and self.binary in (None, "own"))
+        require(used or not self.file, "No experiment reads `file`. It serves shots, flip and direction, as `own`.")

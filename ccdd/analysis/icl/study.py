@@ -13,7 +13,7 @@ from ccdd.analysis.icl.data import Library
 from ccdd.analysis.icl.experiments import Designer
 from ccdd.analysis.icl.prompts import Condition, Example, build_prompt, window
 from ccdd.analysis.icl.settings import IclSettings
-from ccdd.analysis.icl.summaries import SUMMARIES, Outcome
+from ccdd.analysis.icl.summaries import Outcome, summarise
 from ccdd.errors import require
 from ccdd.pretrained import Model
 from ccdd.storage import fingerprint, remembered
@@ -35,7 +35,12 @@ class Study:
             process.tokens.noise != "uniform" and not process.schedule.latents_only,
             f"{model.path} has never seen a mask among clean tokens, so it cannot answer these prompts.",
         )
-        self.model, self.settings, self.fit, self.designer = model, settings, fit, Designer(model, settings, library)
+        self.model, self.settings, self.fit, self.designer = (
+            model,
+            settings,
+            fit,
+            Designer(model, settings, library, fit),
+        )
         self.longest: dict[str, Example] = {}
         self.refused: dict[str, str] = {}
         self.plans = {name: self._plan(name) for name in dict.fromkeys(settings.experiments)}
@@ -65,34 +70,54 @@ class Study:
             self.model.warn(f"{NEEDS_RIGHT} For {self.model.path}, {'half of ' * bool(conditions)}{name} is left out.")
         return conditions
 
+    def _too_long(self, name: str, condition: Condition, count: int) -> None:
+        """Refuses, or under `fit` says what is done instead."""
+        by_shots, where = name in BY_SHOTS, condition.keys.get("dataset", self.designer.library.binary)
+        room = f"the window of {self.model.path} ({window(self.model)} tokens)"
+        fitting = f"{count} shots of `{where}` fit" if count >= 0 else f"not even a question of `{where}` fits"
+        hopeless, option = (
+            count < (0 if by_shots else 2),
+            f"'task.shots=[{count}]'" if by_shots else f"task.examples={count}",
+        )
+        fix = "The shortest data is 'task.datasets=[words]' task.binary=words" if hopeless else f"Set {option}"
+        require(
+            self.fit,
+            f"In {name}, {fitting} {room}, and {len(condition.examples)} were asked for. Nothing is cut.\n"
+            f"{fix}. With task.fit=true, each experiment takes what fits.",
+        )
+        self.model.warn(f"In {name}, {fitting} {room}, so {'it is left out' if hopeless else 'it uses no more'}.")
+
+    def _plan_by_shots(self, name: str) -> list[Condition]:
+        """Each data set has its own limit."""
+        fitting = [(self._fitting(condition), condition) for condition in self._allowed(name, max(self.settings.shots))]
+        kept = {}
+        for count, condition in sorted(fitting, key=lambda pair: pair[0]):
+            if count < len(condition.examples):
+                self._too_long(name, condition, count)
+        for count, condition in (pair for pair in fitting if pair[0] >= 0):
+            keys = condition.keys | {"shots": count}
+            kept[keys["dataset"], count] = replace(condition, keys=keys, examples=condition.examples[:count])
+        return list(kept.values())
+
     def _plan(self, name: str) -> list[Condition]:
-        by_shots, path = name in BY_SHOTS, self.model.path
-        size = max(self.settings.shots) if by_shots else self.settings.examples
-        if self.fit and name in ("flip", "direction"):
-            size = min(size, len(self.designer.library.task(self.designer.library.binary).examples) // 2 * 2)
-        while size >= (0 if by_shots else 2):
-            conditions = self._allowed(name, size)
-            fitting = [(self._fitting(condition), condition) for condition in conditions]
-            short = [
-                (count, c.keys.get("dataset", self.designer.library.binary))
-                for count, c in fitting
-                if count < len(c.examples)
-            ]
+        if name in BY_SHOTS:
+            return self._plan_by_shots(name)
+        size, library = self.settings.examples, self.designer.library
+        if self.fit and name != "position":
+            size = min(size, len(library.task(library.binary).examples) // 2 * 2)
+        while size >= 2:
+            fitting = [(self._fitting(condition), condition) for condition in self._allowed(name, size)]
+            short = [pair for pair in fitting if pair[0] < len(pair[1].examples)]
             if not short:
-                return conditions
-            count, where = min(short)
-            count = count if by_shots else count // 2 * 2
-            problem = (
-                f"In {name}, {max(count, 0)} shots of `{where}` fit the window of {path} ({window(self.model)} tokens)"
-            )
-            option = f"'task.shots=[{count}]'" if by_shots else f"task.examples={count}"
-            hopeless = count < (0 if by_shots else 2)
-            fix = "Choose other experiments or shorter data." if hopeless else f"Set {option}, or task.fit=true."
-            require(self.fit, f"{problem}, and {size} were asked for. Nothing is cut.\n{fix}")
-            self.model.warn(f"{problem}, so {'it is left out' if hopeless else 'it uses no more'}.")
-            size = count
-        self.refused[name] = "Too few examples fit the window."
+                return [condition for _, condition in fitting]
+            count, condition = min(short, key=lambda pair: (pair[0], -len(pair[1].examples)))
+            size = count // 2 * 2
+            self._too_long(name, condition, size)
         return []
+
+    @property
+    def prompts(self) -> int:
+        return sum(len(condition.questions) for conditions in self.plans.values() for condition in conditions)
 
     def _answers(self, condition: Condition, batch_size: int, store: tuple[Path, str] | None) -> list[int]:
         prompts = [build_prompt(self.model, condition, question) for question in condition.questions]
@@ -125,7 +150,7 @@ class Study:
             for condition in tqdm(conditions, name, unit="condition", leave=False, disable=None if store else True):
                 tokens = self._answers(condition, batch_size, store)
                 answers = [self.model.spec.tokenizer.decode([token]).strip() for token in tokens]
-                outcomes.append(Outcome(condition, self._labels(condition, answers)))
+                outcomes.append(Outcome(condition, self._labels(condition, answers), answers))
                 for question, answer, label in zip(condition.questions, answers, outcomes[-1].labels, strict=True):
                     line = {
                         "text": question.question,
@@ -134,8 +159,6 @@ class Study:
                         "label": label,
                     }
                     predictions.append({"experiment": name, **condition.keys, **line})
-            results[name] = SUMMARIES[name](outcomes) if outcomes else {}
-            results[name] |= (
-                {"refused": self.refused.get(name, "No task is left.")} if name in self.refused or not outcomes else {}
-            )
+            results[name] = summarise(name, outcomes) if outcomes else {"refused": "No prompt of it can be asked."}
+            results[name] |= {"refused": self.refused[name]} if name in self.refused else {}
         return results, predictions

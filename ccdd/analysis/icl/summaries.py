@@ -1,6 +1,6 @@
 """From answers to each experiment's figures, with 95% intervals."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ Figures = dict[str, Any]
 class Outcome(NamedTuple):
     condition: Condition
     labels: list[str | None]  # the label that each question got; None is an answer outside the label set
+    answers: list[str]
 
     @property
     def right(self) -> np.ndarray:
@@ -59,12 +60,15 @@ def _row(outcome: Outcome) -> Figures:
 
 
 def _longest(outcomes: Sequence[Outcome]) -> list[Outcome]:
-    most = max(outcome.condition.keys["shots"] for outcome in outcomes)
-    return [outcome for outcome in outcomes if outcome.condition.keys["shots"] == most]
+    """Those with the most shots of their data set."""
+    most: dict[Any, int] = defaultdict(int)
+    for keys in (outcome.condition.keys for outcome in outcomes):
+        most[keys.get("dataset")] = max(most[keys.get("dataset")], keys["shots"])
+    return [o for o in outcomes if o.condition.keys["shots"] == most[o.condition.keys.get("dataset")]]
 
 
 def by_shots(outcomes: Sequence[Outcome]) -> Figures:
-    """The headline is the mean over the data sets, at the most shots."""
+    """The headline is the mean over the data sets, each at its most shots."""
     accuracy = float(np.mean([outcome.right.mean() for outcome in _longest(outcomes)]))
     return {"accuracy": accuracy, **_outside(_longest(outcomes)), "rows": [_row(outcome) for outcome in outcomes]}
 
@@ -152,3 +156,10 @@ SUMMARIES: dict[str, Callable[[Sequence[Outcome]], Figures]] = {
     "position": position,
     "direction": direction,
 }
+
+
+def summarise(name: str, outcomes: Sequence[Outcome]) -> Figures:
+    """With the shots behind the headline, and the share of the commonest answer: one fixed answer shows no bias."""
+    answers = Counter(answer for outcome in outcomes for answer in outcome.answers)
+    shots = sorted({outcome.condition.keys["shots"] for outcome in _longest(outcomes)})
+    return {"shots": shots, "commonest": max(answers.values()) / answers.total(), **SUMMARIES[name](outcomes)}

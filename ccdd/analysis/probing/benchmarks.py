@@ -3,6 +3,7 @@
 import json
 import re
 import string
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class Item(NamedTuple):
 
 class Benchmark(ABC):
     new_tokens: int | None = None  # None is the model's usual room
+    instruction = ""  # the system message, where all problems share one
     reply = ""  # how the answer is begun for the model
 
     @abstractmethod
@@ -49,13 +51,7 @@ class Benchmark(ABC):
         return canvas
 
     def answer(self, model: Model, sample: Sample) -> str:
-        """A model that packs documents writes on past its end token."""
-        written, tokenizer = sample.tokens[sample.canvas.given_end :], model.spec.tokenizer
-        return (
-            tokenizer.decode(written[: written.index(tokenizer.eos_id)])
-            if tokenizer.eos_id in written
-            else sample.answer
-        )
+        return sample.answer
 
     def surface(self, item: Item, answer: str) -> dict[str, float]:
         """Features of the text alone, for the shallow control."""
@@ -117,12 +113,12 @@ class JsonSchema(Tabular):
 
 class GSM8K(Tabular):
     hub, columns, new_tokens = ("openai/gsm8k", "main"), ("question", "answer"), 512
+    instruction = "Work through the problem one step at a time, then write #### and the number that answers it."
 
     def item(self, row: Row) -> Item:
         number = graders.final_number(row.text("answer"))
         require(number is not None, f"{row.place}: the answer holds no number.")
-        system = "Work through the problem one step at a time, then write #### and the number that answers it."
-        return Item(row.text("question"), str(number), system)
+        return Item(row.text("question"), str(number), self.instruction)
 
     def grade(self, item: Item, answer: str) -> bool:
         return graders.final_number(answer) == graders.final_number(item.reference)
@@ -130,6 +126,7 @@ class GSM8K(Tabular):
 
 class MBPP(Tabular):
     hub, new_tokens, reply = ("google-research-datasets/mbpp", "sanitized"), 256, "```python\n"
+    instruction = "Reply with Python code and nothing else."
     TEST_IDS = range(11, 511)
 
     def item(self, row: Row) -> Item | None:
@@ -138,7 +135,7 @@ class MBPP(Tabular):
         tests, imports = row.get("test_list"), row.find("test_imports") or []
         require(isinstance(tests, list) and tests, f"{row.place}: test_list must be a list of assertions.")
         question = "\n".join([row.text("prompt", "text"), "It has to pass these tests:", *tests])
-        return Item(question, {"imports": imports, "tests": tests}, "Reply with Python code and nothing else.")
+        return Item(question, {"imports": imports, "tests": tests}, self.instruction)
 
     def grade(self, item: Item, answer: str) -> bool:
         return sandbox.passes(
@@ -148,6 +145,7 @@ class MBPP(Tabular):
 
 class ARC(Tabular):
     hub, new_tokens = ("allenai/ai2_arc", "ARC-Challenge"), 256
+    instruction = "Reply with the letter of the right option."
 
     def item(self, row: Row) -> Item:
         """Some questions number their options, so all are lettered anew."""
@@ -158,7 +156,7 @@ class ARC(Tabular):
         right = letters[[str(option["label"]) for option in options].index(row.text("answerKey", "answer"))]
         lines = [f"{letter}. {option['text']}" for letter, option in zip(letters, options, strict=True)]
         reference = {"letter": right, "letters": letters}
-        return Item("\n".join([row.text("question"), *lines]), reference, "Reply with the letter of the right option.")
+        return Item("\n".join([row.text("question"), *lines]), reference, self.instruction)
 
     def grade(self, item: Item, answer: str) -> bool:
         return graders.chosen_letter(answer, item.reference["letters"]) == item.reference["letter"]
@@ -182,17 +180,22 @@ class Own(Tabular):
             for answer in (given if isinstance(given, list) else [given])
         ]
         require(answers, f"{row.place}: the list of answers is empty.")
-        numeric = all(graders.final_number(answer) is not None for answer in answers)
-        require(numeric or self.match != "number", f"{row.place}: the answer holds no number, and task.match=number.")
-        return Item(row.text("prompt"), answers)
+        numeric = all(graders.only_number(answer) is not None for answer in answers)
+        require(numeric or self.match != "number", f"{row.place}: the answer is not one number, and task.match=number.")
+        return Item(row.text("prompt", "question"), answers)
 
     def grade(self, item: Item, answer: str) -> bool:
         if self.match == "number":
-            return graders.final_number(answer) in map(graders.final_number, item.reference)
-        reply, wanted = " ".join(answer.split()), [" ".join(text.split()) for text in item.reference]
+            return graders.final_number(answer) in map(graders.only_number, item.reference)
+        reply, wanted = (
+            " ".join(unicodedata.normalize("NFC", answer).split()),
+            [" ".join(text.split()) for text in item.reference],
+        )
         if self.match == "exact":
             return reply in wanted
-        return any(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", reply, re.IGNORECASE) for text in wanted)
+        # Not as part of a longer word or number. Scripts that are written without spaces have no such parts.
+        whole = r"(?<![a-z\dß-ž])(?<!\d[.,])(?<!-(?=\d)){}(?![a-z\dß-ž]|[.,]\d)"
+        return any(re.search(whole.format(re.escape(text)), reply, re.IGNORECASE) for text in wanted)
 
 
 TABULAR: dict[str, type[Tabular]] = {"json": JsonSchema, "gsm8k": GSM8K, "mbpp": MBPP, "arc": ARC}

@@ -1,7 +1,7 @@
 """Pools hidden states out of the sampling loop's own passes."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ LATENT = "latent"  # a stream of two "layers": z_t, and the network's estimate o
 CONFIDENCE = "confidence"  # a stream of one layer: the masks' entropy and largest probability
 
 # (the place of the step among those watched, the samples' indices [n], stream → [n, layers, regions, width])
-Sink = Callable[[int, Tensor, dict[str, Tensor]], Tensor | None]
+Sink = Callable[[int, Tensor, dict[str, Tensor]], None]
 
 
 def scaled_steps(total: int) -> list[int]:
@@ -40,14 +40,12 @@ def pooled(members: Tensor, states: Tensor) -> Tensor:
 class Capture(Observer):
     """A sample that needs no pass in a watched step is read in its next one, which sees the same tokens.
 
-    One that finishes before a watched step is read in its last pass. The sink may return which samples to give up.
+    One that finishes before a watched step is read in its last pass.
     """
 
-    def __init__(
-        self, model: Model, steps: Sequence[int], regions: int, layers: Collection[int], sink: Sink, confidence: bool
-    ) -> None:
-        self.model, self.steps, self.regions, self.sink, self.confidence = model, steps, regions, sink, confidence
-        self.layers = layers
+    def __init__(self, model: Model, steps: Sequence[int], regions: int, sink: Sink) -> None:
+        self.model, self.steps, self.regions, self.sink = model, steps, regions, sink
+        self.layers = range(model.spec.architecture.depth + 1)
 
     def begin(self, index: Tensor, free: Tensor) -> None:
         self.index, self.free = index, free
@@ -78,24 +76,21 @@ class Capture(Observer):
             name: torch.stack([pooled(members, state[chosen]) for state in states], 1)
             for name, states in streams.items()
         }
-        return features | ({CONFIDENCE: self._confidence(network, chosen, members)} if self.confidence else {})
+        return features | {CONFIDENCE: self._confidence(network, chosen, members)}
 
-    def see(self, step: Step) -> Tensor | None:
+    def see(self, step: Step) -> None:
         if step.network is None:
-            return None
+            return
         rows, spec = step.network.rows, self.model.spec
         reached = rows.new_tensor(self.steps) <= step.number
         finished = ~(step.tokens[rows] == spec.tokenizer.mask_id).any(1) & spec.process.tokens.masks_only
         due = self.waiting[rows] & (reached | finished[:, None])
         self.waiting[rows] &= ~(due & reached)  # a finished sample may be masked again, and is then read anew
-        chosen, hopeless = due.any(1).nonzero()[:, 0], []
+        chosen = due.any(1).nonzero()[:, 0]
         features = self._features(step.network, chosen) if len(chosen) else {}
         for place in due.any(0).nonzero()[:, 0].tolist():
             part = due[chosen, place]
-            verdict = self.sink(place, self.index[rows[chosen[part]]], {k: v[part] for k, v in features.items()})
-            if verdict is not None:
-                hopeless.append(rows[chosen[part]][verdict & ~finished[chosen[part]]])
-        return torch.cat(hopeless) if hopeless else None
+            self.sink(place, self.index[rows[chosen[part]]], {name: values[part] for name, values in features.items()})
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""What else could explain a probe's AUC. As in the paper, each figure is the best cell's cross-validated mean."""
+"""What else could explain a probe's AUC. Each has a nested AUC, and the paper's best cell beside it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ccdd.analysis.probing.probes import Folds, Prober, Scores, auc, cells_of, shortage
+from ccdd.analysis.probing.probes import OUTER, Folds, Prober, Scores, auc, cells_of, shortage
 
 BINS = 10
 
@@ -25,14 +25,21 @@ def _rows(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return matrix[rows]
 
 
-def best_auc(
+def figures(scores: Scores) -> dict[str, Any]:
+    return {
+        "auc": float(scores.nested().mean()),
+        "auc_best": float(scores.standard().max()),
+        "examples": scores.log_odds.shape[1],
+    }
+
+
+def probed(
     cells: Sequence[np.ndarray], labels: np.ndarray, prober: Prober, rows: np.ndarray | None = None, **names: Any
 ) -> dict[str, Any]:
     rows = np.arange(len(labels)) if rows is None else rows
     if reason := shortage(labels[rows], **names):
-        return {"auc": None, "examples": len(rows), "skipped": reason}
-    scores = prober.score(cells, [labels[rows]], Folds.stratified(labels[rows]), build=partial(_rows, rows))
-    return {"auc": float(scores.standard().max()), "examples": len(rows)}
+        return {"auc": None, "auc_best": None, "examples": len(rows), "skipped": reason}
+    return figures(prober.score(cells, [labels[rows]], Folds.stratified(labels[rows]), partial(_rows, rows)))
 
 
 def _grouped(groups: int, regions: np.ndarray) -> np.ndarray:
@@ -43,8 +50,7 @@ def _grouped(groups: int, regions: np.ndarray) -> np.ndarray:
 def region_ablation(stream: np.ndarray, labels: np.ndarray, prober: Prober) -> dict[str, dict[str, Any]]:
     cells, folds = [stream[cell] for cell in np.ndindex(stream.shape[:2])], Folds.stratified(labels)
     counts = [count for count in (1, 2, 4) if count <= stream.shape[2]]
-    scores = {count: prober.score(cells, [labels], folds, build=partial(_grouped, count)) for count in counts}
-    return {f"regions_{n}": {"auc": float(s.standard().max()), "examples": len(labels)} for n, s in scores.items()}
+    return {f"regions_{n}": figures(prober.score(cells, [labels], folds, partial(_grouped, n))) for n in counts}
 
 
 def confidence_baselines(confidence: np.ndarray, labels: np.ndarray, prober: Prober) -> dict[str, Scores]:
@@ -58,7 +64,8 @@ def confidence_baselines(confidence: np.ndarray, labels: np.ndarray, prober: Pro
     }
     for name, signal in (("entropy", -steps[:, -1, :, 0]), ("max_probability", steps[:, -1, :, 1])):
         scores = prober.score(list(signal[..., None]), [labels], folds)
-        scores.outer[:] = np.array([auc(labels, values) for values in signal])[:, None, None]
+        parts = [folds.outer == fold for fold in range(OUTER)]
+        scores.outer[:, 0] = [[auc(labels[part], values[part]) for part in parts] for values in signal]
         baselines[name] = scores
     return baselines
 
@@ -76,11 +83,9 @@ def text_controls(
 
     cells, lengths = cells_of(stream), surface("characters")[0][:, 0]
     controls = {
-        "output_length": best_auc(
-            cells, lengths > np.median(lengths), prober, names=("above the median length", "not")
-        ),
-        "length_matched": best_auc(cells, labels, prober, matched(lengths, labels, seed)),
-        "prompt_length_matched": best_auc(cells, labels, prober, matched(prompt_lengths, labels, seed)),
-        "shallow": best_auc(surface(""), labels, prober),
+        "output_length": probed(cells, lengths > np.median(lengths), prober, names=("above the median length", "not")),
+        "length_matched": probed(cells, labels, prober, matched(lengths, labels, seed)),
+        "prompt_length_matched": probed(cells, labels, prober, matched(prompt_lengths, labels, seed)),
+        "shallow": probed(surface(""), labels, prober),
     }
-    return controls | ({"letter": best_auc(surface("letter"), labels, prober)} if surface("letter")[0].size else {})
+    return controls | ({"letter": probed(surface("letter"), labels, prober)} if surface("letter")[0].size else {})

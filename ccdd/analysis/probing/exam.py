@@ -1,5 +1,6 @@
 """A benchmark's problems, made ready for one model."""
 
+import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from ccdd.analysis.probing.benchmarks import TABULAR, Benchmark, Item, Match, Own
 from ccdd.analysis.probing.capture import scaled_steps
 from ccdd.analysis.probing.features import Generation
+from ccdd.analysis.probing.saved import PromptForm
 from ccdd.analysis.solving import Lesson, puzzle_answer, puzzle_canvas
 from ccdd.data.rows import TableOptions
 from ccdd.errors import UserError, require
@@ -22,6 +24,7 @@ from ccdd.sampling.canvas import Canvas
 from ccdd.sampling.generate import Sample
 from ccdd.sampling.settings import Sampler
 
+log = logging.getLogger(__name__)
 SHOTS = 3  # puzzles that an outside model is shown
 
 
@@ -87,8 +90,19 @@ class Exam:
         )
         benchmark = Own(settings.match) if settings.chosen == "own" else TABULAR[settings.chosen]()
         # A repeated question would stand in a probe's training and test folds at once.
-        items = {(item.system, item.question): item for item in benchmark.items(settings.file, settings)}
+        rows, items = benchmark.items(settings.file, settings), dict[tuple[str, str], Item]()
+        for item in rows:
+            items.setdefault((item.system, item.question), item)
+        if len(items) < len(rows):
+            log.warning(f"{len(rows) - len(items)} problems repeat an earlier one, so they are left out.")
         return cls(benchmark, list(items.values()), settings.new_tokens)
+
+    def form(self, name: str, model: Model) -> PromptForm:
+        benchmark, chat = self.benchmark, model.chat is not None
+        if isinstance(benchmark, Puzzles) and model.spec.is_outside:
+            instruction, shots, room = benchmark.lesson
+            return PromptForm(name, chat, self.new_tokens or room, instruction, list(shots))
+        return PromptForm(name, chat, self.new_tokens, benchmark.instruction, [])
 
     def part(self, start: int, end: int | None) -> "Exam":
         return Exam(self.benchmark, self.items[start:end], self.new_tokens)

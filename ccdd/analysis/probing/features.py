@@ -88,8 +88,8 @@ def _fill(
 ) -> Features:
     answers = _stored_answers(folder) if folder else []
     arrays, causal = _Arrays(folder, len(generation.steps), len(canvases)), model.spec.process.decoding == "causal"
-    layers, size = range(model.spec.architecture.depth + 1), -(-CHUNK // batch_size) * batch_size
-    observers = [] if causal else [Capture(model, generation.steps, generation.regions, layers, arrays.store, True)]
+    size = -(-CHUNK // batch_size) * batch_size
+    observers = [] if causal else [Capture(model, generation.steps, generation.regions, arrays.store)]
     quiet = None if folder else True
     for first in tqdm(range(len(answers), len(canvases), size), "Generating", unit="chunk", leave=False, disable=quiet):
         chunk = canvases[first : first + size]

@@ -8,6 +8,9 @@ from scipy import stats
 
 from ccdd.analysis.probing.probes import OUTER, Folds, Prober, Scores, cells_of
 
+# The folds share training data, so their spread understates the error (Nadeau and Bengio, 2003).
+SHARED_TRAINING = (1 + OUTER / (OUTER - 1)) ** 0.5
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -19,7 +22,7 @@ class Grid:
     def fit(cls, stream: np.ndarray, labels: np.ndarray, prober: Prober, shuffles: int, seed: int) -> "Grid":
         folds, random = Folds.stratified(labels), np.random.default_rng(abs(seed))
         sets = [labels, *(folds.shuffled(labels, random) for _ in range(shuffles))]
-        return cls(stream.shape[:3], prober.score(cells_of(stream), sets, folds, nested=True), folds)
+        return cls(stream.shape[:3], prober.score(cells_of(stream), sets, folds), folds)
 
     def at(self, place: int) -> Scores:
         """The cells of one step."""
@@ -37,7 +40,7 @@ class Grid:
 
     def _figures(self, scores: Scores) -> dict[str, Any]:
         nested, controls = scores.nested(), range(1, scores.outer.shape[1])
-        margin = stats.t.ppf(0.975, OUTER - 1) * stats.sem(nested)
+        margin = stats.t.ppf(0.975, OUTER - 1) * stats.sem(nested) * SHARED_TRAINING
         return {
             "auc_nested": float(nested.mean()),
             "auc_nested_ci": [max(float(nested.mean() - margin), 0.0), min(float(nested.mean() + margin), 1.0)],

@@ -4,15 +4,20 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ccdd.analysis.probing.capture import Capture
+from ccdd.analysis.probing.benchmarks import TABULAR, Item, Own
+from ccdd.analysis.probing.capture import pooled, region_members
 from ccdd.analysis.probing.saved import SavedProbe
+from ccdd.analysis.solving import Lesson, puzzle_canvas
 from ccdd.diffusion.denoiser import Cache, Denoised, Denoiser
 from ccdd.errors import require
 from ccdd.pretrained import LanguageModel, Model
+from ccdd.puzzles.base import Problem
 from ccdd.sampling.canvas import Canvas
-from ccdd.sampling.generate import Sample
+from ccdd.sampling.generate import Observer, Sample
+from ccdd.sampling.loop import Step
 
 POOL = 8  # batches that advance together, so that the survivors of several can fill one
 
@@ -37,12 +42,64 @@ class InBatches:
     ) -> Denoised:
         inputs, parts = (tokens, latents, token_clock, latent_clock, attention_mask, estimate), []
         for start in range(0, len(tokens), self.rows):
-            part: list[Any] = [None if x is None else x[start : start + self.rows] for x in inputs]
+            rows = slice(start, start + self.rows)
+            used = slice(None if attention_mask is None else int(attention_mask[rows].sum(1).max()))
+            part: list[Any] = [x if x is None else x[rows] if x.ndim == 1 else x[rows, used] for x in inputs]
             parts.append(self.model(*part, layers=layers))  # type: ignore[misc]
+
+        def joined(pieces: list[Tensor]) -> Tensor:
+            return torch.cat([F.pad(piece, (0, 0, 0, tokens.shape[1] - piece.shape[1])) for piece in pieces])
+
         predicted = [part.latents for part in parts if part.latents is not None]
-        states = {layer: torch.cat([(part.states or {})["tokens"][layer] for part in parts]) for layer in layers}
-        hidden = torch.cat([part.hidden for part in parts])
-        return Denoised(hidden, torch.cat(predicted) if predicted else None, {"tokens": states})
+        states = {layer: joined([(part.states or {})["tokens"][layer] for part in parts]) for layer in layers}
+        hidden = joined([part.hidden for part in parts])
+        return Denoised(hidden, joined(predicted) if predicted else None, {"tokens": states})
+
+
+class EarlyExit(Observer):
+    """As in `Capture`, a sample is read in its first pass at or after a probe's step. Only that layer is asked for."""
+
+    def __init__(self, probe: SavedProbe, model: Model) -> None:
+        self.probe, self.noising = probe, model.spec.process.tokens
+        self.weights = torch.tensor([step.weights for step in probe.probes], dtype=torch.float64, device=model.device)
+
+    def _plan(self, number: int) -> None:
+        waiting = self.waiting.any(0).tolist()
+        self.due = [place for place, step in enumerate(self.probe.probes) if step.step <= number and waiting[place]]
+        self.layers = {self.probe.probes[place].layer for place in self.due}
+
+    def begin(self, index: Tensor, free: Tensor) -> None:
+        self.members = region_members(free, self.probe.regions)
+        self.waiting = free.new_ones(len(index), len(self.probe.probes))
+        self._plan(0)
+
+    def see(self, step: Step) -> Tensor:
+        hopeless = torch.zeros_like(self.waiting[:, 0])
+        for place in self.due if step.network is not None else ():
+            assert step.network is not None and step.network.output.states is not None
+            probe, rows = self.probe.probes[place], step.network.rows
+            states = step.network.output.states["tokens"][probe.layer][: len(rows)]
+            state = pooled(self.members[rows, probe.region, None], states)[:, 0].double()
+            chance = (state @ self.weights[place] + probe.bias).sigmoid()
+            hopeless[rows] |= self.waiting[rows, place] & (chance < self.probe.threshold)
+            self.waiting[rows, place] = False
+        finished = ~(step.tokens == self.noising.mask_id).any(1) & self.noising.masks_only
+        self.waiting[hopeless | finished] = False
+        self._plan(step.number + 1)
+        return hopeless & ~finished
+
+
+def canvases_for(model: Model, probe: SavedProbe, questions: Sequence[str]) -> list[Canvas]:
+    """Each question, in the form that the probe was calibrated on."""
+    form = probe.form
+    require(
+        form.benchmark != "json", "This probe's prompts each hold a schema. task.live measures it on the benchmark."
+    )
+    if form.benchmark == "puzzles" and model.spec.is_outside:
+        lesson = Lesson(form.instruction, [Problem(*shot) for shot in form.shots], form.new_tokens or 1)
+        return [puzzle_canvas(model, question, lesson) for question in questions]
+    benchmark, room = TABULAR.get(form.benchmark, Own)(), None if form.benchmark == "puzzles" else form.new_tokens
+    return [benchmark.canvas(model, Item(question, None, form.instruction), room) for question in questions]
 
 
 def sample_selectively(
@@ -65,15 +122,8 @@ def sample_selectively(
     )
     if probe.threshold == 0:
         model.warn("The probe was calibrated on too few right answers to give up any sample.")
-    layers = sorted({step.layer for step in probe.probes})
-    weights = torch.tensor([step.weights for step in probe.probes], dtype=torch.float64, device=model.device)
-
-    def hopeless(place: int, index: Tensor, features: dict[str, Tensor]) -> Tensor:
-        step = probe.probes[place]
-        state = features["tokens"][:, layers.index(step.layer), step.region].double()
-        return (state @ weights[place] + step.bias).sigmoid() < probe.threshold
-
     rows = batch_size * (2 if model.spec.is_joint and probe.sampler.guidance not in (0, 1) else 1)
-    pooled = Model(model.path, InBatches(model.denoiser, rows), model.spec, model.device, model.bf16)
-    watch = Capture(pooled, [step.step for step in probe.probes], probe.regions, layers, hopeless, confidence=False)
-    return pooled.sample(canvases, probe.sampler, seed, POOL * batch_size, recorded, progress, [watch])
+    batched = Model(model.path, InBatches(model.denoiser, rows), model.spec, model.device, model.bf16)
+    return batched.sample(
+        canvases, probe.sampler, seed, POOL * batch_size, recorded, progress, [EarlyExit(probe, model)]
+    )

@@ -120,7 +120,7 @@ class Scores(NamedTuple):
 
 
 def _score_cell(
-    build: Callable[..., np.ndarray], source: np.ndarray, sets: np.ndarray, folds: Folds, components: int, nested: bool
+    build: Callable[..., np.ndarray], source: np.ndarray, sets: np.ndarray, folds: Folds, components: int
 ) -> tuple[np.ndarray, ...]:
     features = np.nan_to_num(np.asarray(build(source), np.float64))
     outer, inner, log_odds = *np.zeros((2, len(sets), OUTER)), np.zeros(len(features))
@@ -136,7 +136,7 @@ def _score_cell(
         for fold in range(OUTER):
             train = folds.outer != fold
             outer[:, fold], log_odds[~train] = held_out(train, ~train)
-            for part in range(INNER if nested else 0):
+            for part in range(INNER):
                 inner[:, fold] += np.divide(
                     held_out(train & (folds.inner != part), train & (folds.inner == part))[0], INNER
                 )
@@ -154,11 +154,10 @@ class Prober:
         cells: Sequence[np.ndarray],
         sets: Sequence[np.ndarray],
         folds: Folds,
-        nested: bool = False,
         build: Callable[..., np.ndarray] = np.asarray,
     ) -> Scores:
         """`build` makes a cell's [examples, width] matrix, in the worker, so that no more than a few are in memory."""
-        work = (delayed(_score_cell)(build, cell, np.stack(sets), folds, self.components, nested) for cell in cells)
+        work = (delayed(_score_cell)(build, cell, np.stack(sets), folds, self.components) for cell in cells)
         results = Parallel(self.jobs if len(cells) > 8 else 1, return_as="generator")(work)
         shown = tqdm(results, "Probing", len(cells), leave=False, unit="cell", disable=None if self.progress else True)
         return Scores(*map(np.stack, zip(*shown, strict=True)))

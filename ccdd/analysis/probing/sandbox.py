@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ccdd.errors import require
 
-SECONDS = 10
+SECONDS = 15  # of CPU time, so that a busy machine changes no verdict. Waiting is given three times as long
 MEMORY_BYTES = 2**30
 OUTPUT_BYTES = 2**20  # for what it prints, and for each file that it writes
 
@@ -20,7 +20,7 @@ RUNNER = """
 import os, resource, sys
 def main():
     seconds, memory, output, report = map(int, sys.argv[1:])
-    limits = {"CPU": seconds + 1, "AS": memory, "FSIZE": output, "CORE": 0, "NPROC": 0}
+    limits = {"CPU": seconds, "AS": memory, "FSIZE": output, "CORE": 0, "NPROC": 0}
     for name, limit in limits.items():
         resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
     secret, _, program = sys.stdin.buffer.read().partition(b"\\n")
@@ -30,7 +30,7 @@ main()
 """
 
 
-def passes(program: str, seconds: float = SECONDS) -> bool:
+def passes(program: str, seconds: int = SECONDS) -> bool:
     """Whether the program runs to its end within the limits."""
     require(sys.platform == "linux", "Generated code is run only on Linux, where its memory can be limited.")
     secret = secrets.token_hex(16).encode()
@@ -39,7 +39,7 @@ def passes(program: str, seconds: float = SECONDS) -> bool:
         tempfile.TemporaryFile() as report,
         Path(scratch, ".output").open("wb") as output,
     ):
-        limits = (int(seconds), MEMORY_BYTES, OUTPUT_BYTES, report.fileno())
+        limits = (seconds, MEMORY_BYTES, OUTPUT_BYTES, report.fileno())
         process = subprocess.Popen(
             [sys.executable, "-I", "-B", "-c", RUNNER, *map(str, limits)],
             stdin=subprocess.PIPE,
@@ -52,7 +52,7 @@ def passes(program: str, seconds: float = SECONDS) -> bool:
         )
         try:
             with suppress(subprocess.TimeoutExpired):
-                process.communicate(secret + b"\n" + program.encode(errors="replace"), seconds)
+                process.communicate(secret + b"\n" + program.encode(errors="replace"), 3 * seconds)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # and whatever it started

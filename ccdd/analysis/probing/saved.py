@@ -31,10 +31,21 @@ class StepProbe:
 
 
 @dataclass(frozen=True)
+class PromptForm:
+    """How a question becomes a prompt. A threshold holds only for prompts like those that it was calibrated on."""
+
+    benchmark: str
+    chat: bool
+    new_tokens: int | None
+    instruction: str
+    shots: list[tuple[str, str]]  # the puzzles that an outside model was shown
+
+
+@dataclass(frozen=True)
 class SavedProbe:
     model: str  # a hash of the weights that it reads
     sampler: Sampler
-    new_tokens: int | None
+    form: PromptForm
     regions: int
     threshold: float  # a sample is given up once its chance of being right falls below this
     max_lost: float  # the share of right answers that the threshold is calibrated to lose, at most
@@ -76,7 +87,7 @@ def fit_saved(
     components: int,
     max_lost: float,
     model: str,
-    new_tokens: int | None,
+    form: PromptForm,
 ) -> SavedProbe | None:
     """Chosen and fitted on four folds, and calibrated on the fifth. None if no step comes before the last."""
     held, probes, chances = grid.folds.outer == CALIBRATION_FOLD, [], []
@@ -90,4 +101,4 @@ def fit_saved(
     if not probes:
         return None
     threshold = calibrated_threshold(np.min(chances, axis=0), max_lost)
-    return SavedProbe(model, generation.sampler, new_tokens, generation.regions, threshold, max_lost, probes)
+    return SavedProbe(model, generation.sampler, form, generation.regions, threshold, max_lost, probes)
