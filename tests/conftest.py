@@ -8,6 +8,7 @@ from tests.support import pretrained, runs
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # `datasets` would report each local file that it reads
 os.environ["OMP_NUM_THREADS"] = "1"  # test processes share the cores
 torch.set_num_threads(1)
 

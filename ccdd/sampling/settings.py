@@ -11,10 +11,10 @@ from ccdd.diffusion.latents import Solver
 from ccdd.diffusion.schedule import Schedule
 from ccdd.errors import require
 
-Reveal = (
-    Literal["ancestral", "even", "random", "confidence", "margin", "entropy", "block", "remask"]
-    | Literal["llada", "dream", "dream_confidence", "dream_margin", "dream_random"]
-)
+Reveal = Literal[
+    "ancestral", "even", "random", "confidence", "margin", "entropy", "block", "remask",
+    "llada", "dream", "dream_confidence", "dream_margin", "dream_random",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)

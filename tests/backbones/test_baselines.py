@@ -67,7 +67,7 @@ def test_a_sample_does_not_depend_on_the_other_prompts_in_its_batch(kind):
 
 
 def test_ar_spends_no_pass_after_the_end_of_its_answer():
-    *_, step = denoise(*baseline("ar"), blank(50, 7), Sampler(), Noise(torch.arange(50), (0,)), 4, stop_at_eos=True)
+    *_, step = denoise(*baseline("ar"), blank(50, 7), Sampler(), Noise(torch.arange(50), (0,)), [4], stop_at_end=True)
     for tokens, passes in zip(step.tokens.tolist(), step.nfe.tolist(), strict=True):
         end = tokens.index(4) if 4 in tokens else 6
         assert passes == end + 1 and set(tokens[end + 1 :]) <= {4}

@@ -52,7 +52,7 @@ def test_changing_the_reference_answers_changes_nothing_that_the_network_sees(ru
             Backbone,
             "forward",
             lambda self, *a, seen=seen, **k: (
-                seen.append([x.clone() for x in a if x is not None]) or forward(self, *a, **k)
+                seen.append([x.clone() for x in a if torch.is_tensor(x)]) or forward(self, *a, **k)
             ),
         )
         file = write_problems(tmp_path / "test.jsonl", zip(prompts, answers, strict=True))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ccdd
-from tests.support.runs import evaluate, stored, train
+from tests.support.runs import evaluate, sample, stored, train
 
 HERE = Path(__file__).parent
 RECIPE = ("model=moedit", "data=grids", "size.width=8", "size.depth=1", "size.cond_dim=2", "optimizer.lr=0.03")
@@ -28,3 +28,14 @@ def test_a_format_1_checkpoint_resumes(tmp_path):
         6,
         8,
     ]
+
+
+def test_a_format_1_export_gives_the_samples_of_its_checkpoint():
+    expected = json.loads((HERE / "format1.json").read_text())
+    assert ccdd.load(HERE / "export1", device="cpu").generate(3, steps=4, guidance=1.5) == expected["samples"]
+
+
+def test_a_format_1_probe_gives_up_the_same_samples(tmp_path):
+    options = (f"probe={HERE / 'probe1.json'}", "prompt=12", "num_samples=8", "device=cpu")
+    lines = sample(HERE / "format1.ckpt", tmp_path, *options)
+    assert [line["index"] for line in lines if line["stopped"]] == [0, 2, 6, 7]

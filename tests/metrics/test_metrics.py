@@ -22,7 +22,7 @@ def test_nats_per_token_weights_sequences_by_length_and_ignores_empty_ones():
 
 def test_the_standard_error_is_the_spread_over_texts_and_seeds():
     process, figures = make_process(), []
-    spec = SimpleNamespace(process=process, is_joint=False)
+    spec = SimpleNamespace(process=process, is_joint=False, is_outside=False)
     for seed in range(150):
         tokens = TEXTS[CHANCES.multinomial(400, True, generator=torch.Generator().manual_seed(seed))]
         likelihoods = Likelihoods(spec, None, LikelihoodSettings(), seed)

@@ -7,6 +7,7 @@ import ccdd
 from ccdd.diffusion.noise import Noise
 from ccdd.history import read_history
 from tests.support.runs import assert_same_state, evaluate, launch, stored, train
+from tests.training.test_fast_path import batch, make
 
 pytestmark = pytest.mark.gpu
 CUDA = ("trainer.accelerator=cuda", "trainer.devices=1")
@@ -27,6 +28,41 @@ def test_the_fast_path_follows_float32_on_the_cpu(tmp_path, qwen3, corpus, model
     bounds = [evaluate(fast, tmp_path, f"device={device}")["ppl_bound"] for device in ("cuda", "cpu")]
     assert bounds[0] == pytest.approx(bounds[1], rel=0.02)
     assert len(ccdd.load(fast, device="cuda").generate(3, steps=4, guidance=1.5, prompt="The")) == 3
+
+
+@pytest.mark.parametrize("experts", ["split", "grouped", "dense"])
+def test_every_dispatch_compiles_and_follows_the_cpu(tmp_path, experts):
+    options = ("model=moedit", "model.dropout=0", "size.width=64", "max_steps=20")
+    fast, plain = (
+        train(tmp_path / "gpu", *options, *CUDA, f"trainer.experts={experts}"),
+        train(tmp_path / "cpu", *options),
+    )
+    assert read_history(fast)[20]["train/loss"] == pytest.approx(read_history(plain)[20]["train/loss"], rel=0.05)
+
+
+@pytest.mark.parametrize("model", ["mdlm", "mdit", "mmdit", "moedit"])
+def test_a_steady_step_neither_waits_for_the_device_nor_recompiles(model):
+    torch.compiler.reset()
+    module, device = make(model, "size.width=64", "trainer.compile=true").cuda(), torch.device("cuda")
+    if module.encoder is not None:
+        module.encoder.to(device)
+    module.tune(device, bf16=True)
+
+    def loss(step):
+        data = module.counted(batch(step)).pin_memory().to(device, non_blocking=True)
+        with torch.autocast("cuda", torch.bfloat16):
+            total = module.spec.objective.total(module.losses(data), 384, 384)
+        total.backward()
+        return total
+
+    loss(0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            losses = [loss(step) for step in range(1, 5)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack(losses).isfinite().all()
 
 
 def test_a_non_finite_step_is_skipped(tmp_path):
