@@ -31,7 +31,12 @@ def _quiet_libraries() -> None:
     """Keep Lightning's banners, and its advice about what we do on purpose, out of the output."""
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    for message in ("You're resuming from a checkpoint that ended", ".*LeafSpec", "GPU available but not used"):
+    for message in (
+        "You're resuming from a checkpoint that ended",
+        "You have overridden `on_before_batch_transfer` in `LightningModule`",
+        ".*LeafSpec",
+        "GPU available but not used",
+    ):
         warnings.filterwarnings("ignore", message)
     if not is_first_rank():
         logging.getLogger("ccdd").setLevel(logging.ERROR)
