@@ -51,7 +51,7 @@ def _sheet(titles: Sequence[str], columns: int, x: str, y: str) -> tuple[Figure,
         panel.set_xlabel(x)
     for panel in axes[len(titles) :]:
         panel.set_visible(False)
-    figure.supylabel(f"{y}, with its 95% interval", fontsize="medium")
+    figure.supylabel(f"{y},\nwith its 95% interval", fontsize="medium", ma="center")
     return figure, axes[: len(titles)]
 
 
