@@ -10,7 +10,7 @@ defaults:
 
 seq_len: 34
 batch_size: 16
-max_steps: 3000
+max_steps: 6000
 validate_every: 1000
 model:
   loops: 2
