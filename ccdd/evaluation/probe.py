@@ -16,7 +16,7 @@ from ccdd.analysis.probing.capture import CONFIDENCE
 from ccdd.analysis.probing.exam import Exam, ExamSettings
 from ccdd.analysis.probing.features import FORMAT, Features, Generation, collect
 from ccdd.analysis.probing.grid import Grid
-from ccdd.analysis.probing.live import sample_selectively
+from ccdd.analysis.probing.live import sample_in_pools, sample_selectively
 from ccdd.analysis.probing.probes import OUTER, Prober, cells_of, fit_linear, shortage
 from ccdd.analysis.probing.saved import SavedProbe, fit_saved
 from ccdd.analysis.probing.selective import best_of_seeds, simulate
@@ -126,11 +126,11 @@ class _Study:
         return {"step": generation.steps[place], **best_of_seeds(log_odds, np.stack(labels))}
 
     def _live(self, probe: SavedProbe) -> dict[str, Any]:
-        """Both ways twice, in turn, and the shorter time of each."""
+        """Both ways in turn, and the shorter time of each. Both are pooled, which saves time without any probe."""
         job, model, exam = self.job, self.model, self.kept_back
         canvases = exam.canvases(model)
         ways = {
-            "plain": partial(model.sample, canvases, probe.sampler, job.seed, job.batch_size),
+            "plain": partial(sample_in_pools, model, canvases, probe.sampler, job.seed, job.batch_size),
             "live": partial(sample_selectively, model, probe, canvases, job.seed, job.batch_size),
         }
         found: dict[str, Any] = {"problems": len(canvases)}

@@ -79,10 +79,10 @@ def _tables(run: Run) -> Iterator[Table]:
         yield Table(title, ["sampling", "seconds", "passes", "right answers"], rows)
 
 
-def _heatmap(panel: Any, run: Run, name: str) -> None:
+def _heatmap(panel: Any, run: Run, name: str, top: float) -> None:
     """Each cell is its best region's AUC."""
     aucs, steps = np.max(run["streams"][name]["auc"], axis=2).T, run["captured"]
-    image = panel.imshow(aucs, origin="lower", aspect="auto", vmin=0.5, vmax=1.0, cmap="viridis")
+    image = panel.imshow(aucs, origin="lower", aspect="auto", vmin=0.5, vmax=top, cmap="viridis")
     panel.scatter(range(len(steps)), aucs.argmax(0), marker="*", s=110, color="white", edgecolor="black")
     panel.set_xticks(range(len(steps)), steps)
     layers = range(0, len(aucs), 1 + len(aucs) // 14)
@@ -125,11 +125,12 @@ def report(runs: list[Run], job: Job) -> None:
         print_table(*table)
     if probed:
         columns = 1 + max(len(run["streams"]) for run in probed)
+        top = max(0.65, *(np.max(stream["auc"]) for run in probed for stream in run["streams"].values()))
         figure = Figure(figsize=(4.4 * columns, 3.6 * len(probed)), layout="constrained")
         for run, (first, *others) in zip(probed, figure.subplots(len(probed), columns, squeeze=False), strict=True):
             _by_step(first, run)
             for name, panel in zip([*run["streams"], *[None] * columns], others, strict=False):
-                _heatmap(panel, run, name) if name else panel.set_visible(False)
+                _heatmap(panel, run, name, top) if name else panel.set_visible(False)
         save(figure, path := job.new_file("probe.png"))
         pictures.append(path)
     write_page(job.new_file("report.html"), "Probing report", pictures, tables)

@@ -18,6 +18,7 @@ from ccdd.puzzles.base import Problem
 from ccdd.sampling.canvas import Canvas
 from ccdd.sampling.generate import Observer, Sample
 from ccdd.sampling.loop import Step
+from ccdd.sampling.settings import Sampler
 
 POOL = 8  # batches that advance together, so that the survivors of several can fill one
 
@@ -102,6 +103,22 @@ def canvases_for(model: Model, probe: SavedProbe, questions: Sequence[str]) -> l
     return [benchmark.canvas(model, Item(question, None, form.instruction), room) for question in questions]
 
 
+def sample_in_pools(
+    model: Model,
+    canvases: Sequence[Canvas],
+    sampler: Sampler,
+    seed: int,
+    batch_size: int,
+    recorded: int = 0,
+    progress: bool = False,
+    observers: Sequence[Observer] = (),
+) -> list[Sample]:
+    """The network still meets `batch_size` samples at a time."""
+    rows = batch_size * (2 if model.spec.is_joint and sampler.guidance not in (0, 1) else 1)
+    batched = Model(model.path, InBatches(model.denoiser, rows), model.spec, model.device, model.bf16)
+    return batched.sample(canvases, sampler, seed, POOL * batch_size, recorded, progress, observers)
+
+
 def sample_selectively(
     model: LanguageModel,
     probe: SavedProbe,
@@ -122,8 +139,6 @@ def sample_selectively(
     )
     if probe.threshold == 0:
         model.warn("The probe was calibrated on too few right answers to give up any sample.")
-    rows = batch_size * (2 if model.spec.is_joint and probe.sampler.guidance not in (0, 1) else 1)
-    batched = Model(model.path, InBatches(model.denoiser, rows), model.spec, model.device, model.bf16)
-    return batched.sample(
-        canvases, probe.sampler, seed, POOL * batch_size, recorded, progress, [EarlyExit(probe, model)]
+    return sample_in_pools(
+        model, canvases, probe.sampler, seed, batch_size, recorded, progress, [EarlyExit(probe, model)]
     )
