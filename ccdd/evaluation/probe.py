@@ -39,6 +39,7 @@ class Settings(ExamSettings):
     thresholds: list[Annotated[float, Field(ge=0.5, lt=1)]]
     max_lost: Annotated[float, Field(ge=0, lt=1)]
     live: NonNegativeInt
+    repeats: PositiveInt
     jobs: PositiveInt | None
     sampler: dict[str, Any]
 
@@ -126,7 +127,7 @@ class _Study:
         return {"step": generation.steps[place], **best_of_seeds(log_odds, np.stack(labels))}
 
     def _live(self, probe: SavedProbe) -> dict[str, Any]:
-        """Both ways in turn, and the shorter time of each. Both are pooled, which saves time without any probe."""
+        """Both ways in turn, and the shortest time of each. Both are pooled, which saves time without any probe."""
         job, model, exam = self.job, self.model, self.kept_back
         canvases = exam.canvases(model)
         ways = {
@@ -134,7 +135,7 @@ class _Study:
             "live": partial(sample_selectively, model, probe, canvases, job.seed, job.batch_size),
         }
         found: dict[str, Any] = {"problems": len(canvases)}
-        for name in [*ways, *ways]:
+        for name in [*ways] * self.settings.repeats:
             start, samples = time.perf_counter(), ways[name]()
             seconds = min(time.perf_counter() - start, found.get(f"seconds_{name}", np.inf))
             stopped = np.array([sample.stopped for sample in samples])

@@ -17,6 +17,7 @@ task:
   thresholds: [0.6, 0.7, 0.8, 0.9]  # of the simulated exit
   max_lost: 0.05  # the share of right answers that the saved probe may give up
   live: 0  # the last problems are kept back, to time the saved probe on
+  repeats: 2  # of that timing; the shortest counts
   jobs: null  # processes that fit probes; null is one for each core
   encoding: utf-8  # of the file; these three mean what they do for data=text
   delimiter: null
