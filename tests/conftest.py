@@ -27,11 +27,11 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def public_data():
-    """Real corpora, which the repository does not ship: $CCDD_TEST_DATA, or a folder beside the checkout."""
-    folder = Path(os.environ.get("CCDD_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
-    if not folder.is_dir():
+    """Real corpora, which the repository does not ship."""
+    folder = os.environ.get("CCDD_TEST_DATA")
+    if not folder:
         pytest.skip("set CCDD_TEST_DATA to a folder of public corpora")
-    return folder
+    return Path(folder)
 
 
 @pytest.fixture(scope="session")

@@ -8,3 +8,6 @@ defaults:
 
 sampler:
   steps: 32
+  reveal: confidence
+  time_grid: 2
+  start_time: 0.6
