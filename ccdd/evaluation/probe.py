@@ -16,7 +16,7 @@ from ccdd.analysis.probing.capture import CONFIDENCE
 from ccdd.analysis.probing.exam import Exam, ExamSettings
 from ccdd.analysis.probing.features import FORMAT, Features, Generation, collect
 from ccdd.analysis.probing.grid import Grid
-from ccdd.analysis.probing.live import sample_in_pools, sample_selectively
+from ccdd.analysis.probing.live import in_pools, sample_selectively
 from ccdd.analysis.probing.probes import OUTER, Prober, cells_of, fit_linear, shortage
 from ccdd.analysis.probing.saved import SavedProbe, fit_saved
 from ccdd.analysis.probing.selective import best_of_seeds, simulate
@@ -131,16 +131,18 @@ class _Study:
         job, model, exam = self.job, self.model, self.kept_back
         canvases = exam.canvases(model)
         ways = {
-            "plain": partial(sample_in_pools, model, canvases, probe.sampler, job.seed, job.batch_size),
+            "plain": partial(in_pools(model, probe.sampler, job.seed, job.batch_size), canvases),
             "live": partial(sample_selectively, model, probe, canvases, job.seed, job.batch_size),
         }
-        found: dict[str, Any] = {"problems": len(canvases)}
+        written, seconds = {}, dict.fromkeys(ways, np.inf)
         for name in [*ways] * self.settings.repeats:
-            start, samples = time.perf_counter(), ways[name]()
-            seconds = min(time.perf_counter() - start, found.get(f"seconds_{name}", np.inf))
+            start, written[name] = time.perf_counter(), ways[name]()
+            seconds[name] = min(seconds[name], time.perf_counter() - start)
+        found: dict[str, Any] = {"problems": len(canvases)}
+        for name, samples in written.items():
             stopped = np.array([sample.stopped for sample in samples])
             right = exam.grade([exam.benchmark.answer(model, sample) for sample in samples]) & ~stopped
-            figures = {"seconds": seconds, "passes": sum(sample.nfe for sample in samples), "correct": int(right.sum())}
+            figures = {"seconds": seconds[name], "passes": sum(s.nfe for s in samples), "correct": int(right.sum())}
             found |= {f"{key}_{name}": value for key, value in figures.items()} | {"stopped": int(stopped.sum())}
         return found
 

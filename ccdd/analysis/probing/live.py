@@ -1,6 +1,7 @@
 """Gives up hopeless samples while they are being written, and hands their place in the batch to others."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -103,20 +104,11 @@ def canvases_for(model: Model, probe: SavedProbe, questions: Sequence[str]) -> l
     return [benchmark.canvas(model, Item(question, None, form.instruction), room) for question in questions]
 
 
-def sample_in_pools(
-    model: Model,
-    canvases: Sequence[Canvas],
-    sampler: Sampler,
-    seed: int,
-    batch_size: int,
-    recorded: int = 0,
-    progress: bool = False,
-    observers: Sequence[Observer] = (),
-) -> list[Sample]:
-    """The network still meets `batch_size` samples at a time."""
+def in_pools(model: Model, sampler: Sampler, seed: int, batch_size: int) -> Callable[..., list[Sample]]:
+    """`Model.sample` with these settings, over pools. The network still meets `batch_size` samples at a time."""
     rows = batch_size * (2 if model.spec.is_joint and sampler.guidance not in (0, 1) else 1)
     batched = Model(model.path, InBatches(model.denoiser, rows), model.spec, model.device, model.bf16)
-    return batched.sample(canvases, sampler, seed, POOL * batch_size, recorded, progress, observers)
+    return partial(batched.sample, sampler=sampler, seed=seed, batch_size=POOL * batch_size)
 
 
 def sample_selectively(
@@ -139,6 +131,5 @@ def sample_selectively(
     )
     if probe.threshold == 0:
         model.warn("The probe was calibrated on too few right answers to give up any sample.")
-    return sample_in_pools(
-        model, canvases, probe.sampler, seed, batch_size, recorded, progress, [EarlyExit(probe, model)]
-    )
+    sample = in_pools(model, probe.sampler, seed, batch_size)
+    return sample(canvases, recorded=recorded, progress=progress, observers=[EarlyExit(probe, model)])
