@@ -105,7 +105,12 @@ def test_a_judge_that_is_no_causal_model_is_refused(roberta, tmp_path):
 
     masked = shutil.copytree(roberta, tmp_path / "masked")
     RobertaForMaskedLM.from_pretrained(roberta).save_pretrained(masked)
-    for folder, cause in ((roberta, "lacks lm_head"), (masked, "not a causal"), (tmp_path / "none", "task.judge")):
+    causes = {
+        roberta: "lacks lm_head",
+        masked: "not a causal",
+        tmp_path / "none": r"no checkpoint at .*\n.*task\.judge",
+    }
+    for folder, cause in causes.items():
         with pytest.raises(UserError, match=cause):
             Judge(str(folder), CPU)
 
