@@ -5,10 +5,10 @@ The public Python interface is `load`, the `generate` method of what it returns,
 
 from typing import TYPE_CHECKING, Any
 
-from ccdd.errors import UserError
+from ccdd.common.errors import UserError
 
 if TYPE_CHECKING:
-    from ccdd.pretrained import load
+    from ccdd.models.model import load
 
 __all__ = ["UserError", "load"]
 __version__ = "0.1.0"
@@ -16,7 +16,7 @@ __version__ = "0.1.0"
 
 def __getattr__(name: str) -> Any:
     if name == "load":  # imported late, so that `ccdd --help` does not wait for torch
-        from ccdd.pretrained import load
+        from ccdd.models.model import load
 
         return load
     raise AttributeError(f"module 'ccdd' has no attribute {name!r}")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ccdd.errors import require
+from ccdd.common.errors import require
 
 BackboneKind = Literal["dit", "mmdit", "moedit", "ar", "looped", "outside"]
 IMPORTED_FORMS = ("tanh_gelu", "normed_input", "normed_output", "renormalised_routing")
@@ -17,7 +17,7 @@ class Architecture:
     width: int
     depth: int  # blocks; for MMDiT, stages
     heads: int
-    cond_dim: int = 128
+    cond_dim: int = 128  # the width of the clocks' embedding; 0: it reads no clock
     latent_dim: int = 0  # 0: tokens alone
     dropout: float = 0.0
     learned_positions: int = 0  # absolute positions added to the rotary ones; 0: none
@@ -48,3 +48,8 @@ class Architecture:
 def matched_depth(kind: BackboneKind, dit_depth: int) -> int:
     """The paper's proportions: 12 DiT blocks stand beside 6 MMDiT stages and 8 MoEDiT blocks."""
     return {"mmdit": (dit_depth + 1) // 2, "moedit": max(1, round(dit_depth * 2 / 3))}.get(kind, dit_depth)
+
+
+# `split` reads each expert's count from the device. `grouped` leaves the counts there, for a grouped matrix product.
+# `dense` needs none, since it runs every expert on every position.
+Dispatch = Literal["split", "grouped", "dense"]

@@ -1,7 +1,7 @@
 """What the backbones share: embeddings and clocks before the blocks, and the two outputs after them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ccdd.backbones.architecture import Architecture
-from ccdd.backbones.experts import Dispatch, Experts
+from ccdd.backbones.architecture import Architecture, Dispatch
+from ccdd.backbones.experts import Experts
 from ccdd.backbones.head import VocabularyHead, aligned
 from ccdd.backbones.layers import MLP_RATIO, AdaptiveNorm, ClockEmbedding, Context, rotary_tables, zero_linear
-from ccdd.diffusion.denoiser import Cache, Denoised, Routing
+from ccdd.diffusion.denoiser import Cache, Denoised, Inputs, Routing
 
 
 class Streams(NamedTuple):
@@ -69,7 +69,7 @@ class Backbone(nn.Module, ABC):
     def block_flops(self, length: int) -> int:
         """Forward floating-point operations of one block, for one token of a sequence of this length."""
 
-    def inputs(self, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, int]:
+    def to_embed(self, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, int]:
         """The tokens to embed, and the position of the first."""
         return tokens, 0
 
@@ -99,31 +99,21 @@ class Backbone(nn.Module, ABC):
             return checkpoint(block, *inputs, use_reentrant=False)
         return block(*inputs)
 
-    def forward(
-        self,
-        tokens: Tensor,
-        latents: Tensor | None,
-        token_clock: Tensor,
-        latent_clock: Tensor,
-        attention_mask: Tensor | None = None,
-        estimate: Tensor | None = None,
-        layers: Collection[int] = (),
-        cache: Cache | None = None,
-    ) -> Denoised:
-        length = tokens.shape[1]
-        tokens, start = self.inputs(tokens, cache)
-        embedded, condition = self.embedding(tokens), self.token_clock(token_clock)
+    def forward(self, inputs: Inputs) -> Denoised:
+        length = inputs.tokens.shape[1]
+        tokens, start = self.to_embed(inputs.tokens, inputs.cache)
+        embedded, condition = self.embedding(tokens), self.token_clock(inputs.token_clock)
         positions = 0 if self.positions is None else self.positions[start:length]
         projected = None
         if self.latent_dim:
-            condition = condition + self.latent_clock(latent_clock)
-            given = [latents, estimate][: 1 + self.self_conditioning]
+            condition = condition + self.latent_clock(inputs.latent_clock)
+            given = [inputs.latents, inputs.estimate][: 1 + self.self_conditioning]
             parts = [embedded.new_zeros(*tokens.shape, self.latent_dim) if part is None else part for part in given]
             if self.architecture.normed_input:
                 parts[0] = self.latent_in_norm(parts[0], F.silu(condition))[0]
             projected = self.latent_in(torch.cat(parts, -1)).to(embedded.dtype) + positions
         cos, sin = rotary_tables(length, self.architecture.width // self.architecture.heads, tokens.device)
-        context = Context(F.silu(condition), cos[start:], sin[start:], attention_mask, self.causal, cache)
+        context = Context(F.silu(condition), cos[start:], sin[start:], inputs.attention_mask, self.causal, inputs.cache)
 
         states: dict[str, dict[int, Tensor]] = {}
         routings = []
@@ -131,7 +121,7 @@ class Backbone(nn.Module, ABC):
             if streams.routing is not None:
                 routings.append(streams.routing)
             for name, state in (("tokens", streams.tokens), ("latents", streams.latents)):
-                if layer in layers and state is not None:
+                if layer in inputs.layers and state is not None:
                     states.setdefault(name, {})[layer] = state
 
         predicted = routing = None

@@ -8,9 +8,11 @@ from torch import Tensor
 from ccdd.backbones.base import Streams
 from ccdd.backbones.dit import DiT
 from ccdd.backbones.layers import Context
+from ccdd.common.registry import register
 from ccdd.diffusion.denoiser import Cache
 
 
+@register("backbone", "ar")
 class Autoregressive(DiT):
     """Position i predicts its own token from those before it, as a denoiser's does. The mask id is the start token.
 
@@ -19,13 +21,14 @@ class Autoregressive(DiT):
 
     causal = True
 
-    def inputs(self, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, int]:
+    def to_embed(self, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, int]:
         start = 0
         if cache is not None:
             start, cache.length = cache.length, tokens.shape[1]
         return F.pad(tokens[:, :-1], (1, 0), value=self.architecture.mask_id)[:, start:], start
 
 
+@register("backbone", "looped")
 class Looped(DiT):
     """Runs its blocks `loops` times, adding the input again before each. With a cache, a call is one further loop."""
 

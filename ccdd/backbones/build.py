@@ -2,19 +2,8 @@
 
 from ccdd.backbones.architecture import Architecture
 from ccdd.backbones.base import Backbone
-from ccdd.backbones.baselines import Autoregressive, Looped
-from ccdd.backbones.dit import DiT
-from ccdd.backbones.mmdit import MMDiT
-from ccdd.backbones.moedit import MoEDiT
-
-BACKBONES: dict[str, type[Backbone]] = {
-    "dit": DiT,
-    "mmdit": MMDiT,
-    "moedit": MoEDiT,
-    "ar": Autoregressive,
-    "looped": Looped,
-}
+from ccdd.common.registry import lookup
 
 
 def build_backbone(architecture: Architecture) -> Backbone:
-    return BACKBONES[architecture.kind](architecture)
+    return lookup("backbone", architecture.kind)(architecture)

@@ -1,14 +1,13 @@
 """The plain way to apply a vocabulary head: logits for every position of every pass. It is `task=speed`'s baseline."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ccdd.backbones.base import Backbone
-from ccdd.diffusion.denoiser import Criterion, Denoised
+from ccdd.diffusion.denoiser import Criterion, Denoised, Inputs
 
 
 class Dense(nn.Module):
@@ -26,8 +25,8 @@ class Dense(nn.Module):
     def head(self) -> "Dense":
         return self
 
-    def forward(self, *inputs: Any, **options: Any) -> Denoised:
-        output, head = self.backbone(*inputs, **options), self.backbone.head
+    def forward(self, inputs: Inputs) -> Denoised:
+        output, head = self.backbone(inputs), self.backbone.head
         return output._replace(hidden=F.linear(output.hidden, head.weight, head.bias))
 
     def _allowed(self, logits: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from ccdd.backbones.architecture import Architecture
 from ccdd.backbones.base import Backbone, Streams
 from ccdd.backbones.layers import MLP, Attention, Context, Residual
+from ccdd.common.registry import register
 
 
 class Block(nn.Module):
@@ -20,6 +21,7 @@ class Block(nn.Module):
         return self.mlp(self.attention(states, context), context)
 
 
+@register("backbone", "dit")
 class DiT(Backbone):
     def make_block(self) -> nn.Module:
         return Block(self.architecture)

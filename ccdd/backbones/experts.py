@@ -6,14 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ccdd.backbones.architecture import Architecture
+from ccdd.backbones.architecture import Architecture, Dispatch
 from ccdd.backbones.layers import MLP
+from ccdd.common.errors import require
 from ccdd.diffusion.denoiser import Routing
-from ccdd.errors import require
-
-# `split` reads each expert's count from the device. `grouped` leaves the counts there, for a grouped matrix product.
-# `dense` needs none, since it runs every expert on every position.
-Dispatch = Literal["split", "grouped", "dense"]
 
 
 def choose_dispatch(

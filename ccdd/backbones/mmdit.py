@@ -8,6 +8,7 @@ from ccdd.backbones.architecture import Architecture
 from ccdd.backbones.base import Backbone, Streams
 from ccdd.backbones.dit import Block
 from ccdd.backbones.layers import AdaptiveNorm, Attention, Context, add_branch
+from ccdd.common.registry import register
 
 
 class StreamStage(nn.Module):
@@ -46,6 +47,7 @@ class Stage(nn.Module):
         )
 
 
+@register("backbone", "mmdit")
 class MMDiT(Backbone):
     def make_block(self) -> nn.Module:
         return Stage(self.architecture)

@@ -9,6 +9,7 @@ from ccdd.backbones.architecture import Architecture
 from ccdd.backbones.base import Backbone, Streams
 from ccdd.backbones.experts import Experts
 from ccdd.backbones.layers import AdaptiveNorm, Attention, Context, add_branch
+from ccdd.common.registry import register
 from ccdd.diffusion.denoiser import Routing
 
 
@@ -32,6 +33,7 @@ class MoEBlock(nn.Module):
         return add_branch(states, gate, mixed.view_as(states), self.dropout, self.training), routing
 
 
+@register("backbone", "moedit")
 class MoEDiT(Backbone):
     def make_block(self) -> nn.Module:
         return MoEBlock(self.architecture)

@@ -4,37 +4,37 @@ import logging
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from pydantic import PositiveInt
 
-from ccdd.analysis.icl.data import Library
-from ccdd.analysis.icl.settings import IclSettings
-from ccdd.analysis.icl.study import Study
-from ccdd.analysis.probing.exam import Exam, ExamSettings
-from ccdd.analysis.probing.features import collect
-from ccdd.analysis.probing.grid import Grid
-from ccdd.analysis.probing.probes import Prober, shortage
-from ccdd.data.sources import Source
-from ccdd.errors import UserError, require
-from ccdd.pretrained import Model
+from ccdd.common.errors import UserError, require
+from ccdd.data.corpus import Source
+from ccdd.evaluation.icl.data import DataSets
+from ccdd.evaluation.icl.settings import IclOptions
+from ccdd.evaluation.icl.study import Study
+from ccdd.evaluation.probing.features import collect
+from ccdd.evaluation.probing.grid import Grid
+from ccdd.evaluation.probing.probes import Prober, shortage
+from ccdd.evaluation.probing.problems import ProblemSet, plan_generation
+from ccdd.evaluation.probing.settings import ProbeOptions
+from ccdd.models.model import Model
 from ccdd.puzzles.source import PuzzleSource
 
 log = logging.getLogger(__name__)
-Interlude = Callable[[], AbstractContextManager]
+Wrapper = Callable[[], AbstractContextManager]
 
 
 class Analysis(Callback):
-    """Runs every so many steps and at the last, inside the `interludes`. It must come after the EMA callback."""
+    """Runs every so many steps and at the last, inside the `wrappers`. It must come after the EMA callback."""
 
     name: str
 
     def __init__(self, every: int, batch_size: int) -> None:
         self.every, self.batch_size = every, batch_size
-        self.interludes: Sequence[Interlude] = ()
+        self.wrappers: Sequence[Wrapper] = ()
 
     @abstractmethod
     def measure(self, model: Model, seed: int, is_first_rank: bool) -> dict[str, float | None]:
@@ -44,21 +44,16 @@ class Analysis(Callback):
         if trainer.global_step % self.every and trainer.global_step != trainer.max_steps:
             return
         with ExitStack() as stack:
-            for interlude in self.interludes:
-                stack.enter_context(interlude())
+            for wrapper in self.wrappers:
+                stack.enter_context(wrapper())
             try:
                 figures = self.measure(
-                    stack.enter_context(pl_module.lent()), pl_module.recipe.seed, trainer.is_global_zero
+                    stack.enter_context(pl_module.as_model()), pl_module.recipe.seed, trainer.is_global_zero
                 )
             except UserError as error:
                 log.warning(f"Step {trainer.global_step}: {self.name} is skipped. {error}")
                 return
         pl_module.record({f"{self.name}/{key}": value for key, value in figures.items() if value is not None})
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProbeOptions(ExamSettings):
-    every: PositiveInt | None
 
 
 class Probing(Analysis):
@@ -72,20 +67,24 @@ class Probing(Analysis):
             "probe.every needs problems to grade: train on a puzzle, or set probe.benchmark or probe.file.",
         )
         if isinstance(source, PuzzleSource) and options.chosen == "puzzles":
-            exam = Exam.of_puzzles(options, source, source.problems("valid"))
+            problem_set = ProblemSet.of_puzzles(options, source, source.problems("valid"))
         else:
-            exam = Exam.of_table(options)
-        self.options, self.exam = options, exam.part(0, options.limit)
+            problem_set = ProblemSet.of_table(options)
+        self.options, self.problem_set = options, problem_set.part(0, options.limit)
 
     def measure(self, model: Model, seed: int, is_first_rank: bool) -> dict[str, float | None]:
-        options, exam, generation = self.options, self.exam, self.options.generation(model.spec.sampler, seed)
-        if model.spec.process.decoding == "causal":  # it has one state to read, at the prompt's last token
+        options, problem_set, generation = (
+            self.options,
+            self.problem_set,
+            plan_generation(self.options, model.spec.sampler, seed),
+        )
+        if model.spec.process.left_to_right:  # it has one state to read, at the prompt's last token
             generation = replace(generation, steps=(0,))
-        canvases, read = exam.canvases(model, options.regions), partial(exam.benchmark.answer, model)
+        canvases, read = problem_set.canvases(model, options.regions), partial(problem_set.benchmark.answer, model)
         features = collect(model, canvases, read, generation, self.batch_size)
         if not is_first_rank:
             return {}
-        labels = exam.grade(features.answers)
+        labels = problem_set.grade(features.answers)
         if reason := shortage(labels):
             log.warning(f"The probe is skipped: {reason}")
             return {"accuracy": float(labels.mean())}
@@ -99,11 +98,6 @@ class Probing(Analysis):
         }
 
 
-@dataclass(frozen=True, kw_only=True)
-class IclOptions(IclSettings):
-    every: PositiveInt | None
-
-
 class InContextLearning(Analysis):
     name = "icl"
 
@@ -112,7 +106,7 @@ class InContextLearning(Analysis):
         super().__init__(options.every, batch_size)
         if not (options.binary or options.file or options.folder):
             options = replace(options, binary="words")
-        self.options, self.library = options, Library(options, 0)
+        self.options, self.library = options, DataSets(options, 0)
         self.library.load(options.experiments)  # a missing file stops the run now, and not at its first interval
         self.study: Study | None = None
 

@@ -12,9 +12,9 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from ccdd.callbacks.csv_logger import HistoryLogger
-from ccdd.checkpoint import BEST, FOLDER, LAST, write_checkpoint
-from ccdd.errors import UserError
-from ccdd.storage import set_aside
+from ccdd.common.errors import UserError
+from ccdd.common.storage import set_aside
+from ccdd.models.checkpoint import BEST, FOLDER, LAST, write_checkpoint
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
@@ -53,11 +53,11 @@ class Checkpoints(Callback):
     """Must come after the EMA callback, so that the raw weights are back in place when it saves."""
 
     def __init__(
-        self, folder: Path, io: AtomicIO, every: int, milestone_every: int | None, monitor: str, yardstick: str
+        self, folder: Path, io: AtomicIO, every: int, milestone_every: int | None, monitor: str, validation_key: str
     ) -> None:
-        """`yardstick` identifies the validation set and settings: scores on another are no rivals for the best."""
+        """`validation_key` identifies the validation set and settings: scores on another are no rivals for the best."""
         self.folder, self.io, self.every, self.milestone_every = folder / FOLDER, io, every, milestone_every
-        self.monitor, self.yardstick, self.best = monitor, yardstick, math.inf
+        self.monitor, self.validation_key, self.best = monitor, validation_key, math.inf
         self.new_contest = False  # the best file, if there is one, won under other rules
         self.saved_step = self.signal = 0
         self.handlers: dict[int, Any] = {}
@@ -125,9 +125,9 @@ class Checkpoints(Callback):
         self.saved_step = trainer.global_step
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "monitor": self.monitor, "yardstick": self.yardstick}
+        return {"best": self.best, "monitor": self.monitor, "yardstick": self.validation_key}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.new_contest = (state_dict["monitor"], state_dict["yardstick"]) != (self.monitor, self.yardstick)
+        self.new_contest = (state_dict["monitor"], state_dict["yardstick"]) != (self.monitor, self.validation_key)
         if not self.new_contest:
             self.best = state_dict["best"]

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from ccdd.history import FILE, History, format_rows, read_history, write_history
+from ccdd.common.history import FILE, History, format_rows, read_history, write_history
 
 
 class HistoryLogger(Logger):

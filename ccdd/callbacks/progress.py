@@ -9,9 +9,9 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from tqdm.auto import tqdm
 
+from ccdd.common.history import read_history
 from ccdd.evaluation.plots import LIKELIHOODS, plot_losses
 from ccdd.evaluation.tables import with_error
-from ccdd.history import read_history
 
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_PLOTS = 120

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from ccdd.analysis.solving import solve
+from ccdd.evaluation.puzzles.solving import solve
 from ccdd.puzzles.base import Puzzle
 
 
@@ -13,7 +13,7 @@ class PuzzleAccuracy(Callback):
         self.rules, self.prompts, self.batch_size = rules, prompts, batch_size
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        with pl_module.lent() as model:
+        with pl_module.as_model() as model:
             answers = solve(model, self.prompts, model.spec.sampler, pl_module.recipe.seed, self.batch_size)
         correct = sum(
             self.rules.grade(prompt, answer.text) for prompt, answer in zip(self.prompts, answers, strict=True)

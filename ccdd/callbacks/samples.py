@@ -17,7 +17,7 @@ class Samples(Callback):
         self.path, self.canvases = folder / FILE, canvases
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        with pl_module.lent() as model:
+        with pl_module.as_model() as model:
             samples = model.sample(self.canvases, model.spec.sampler, 0, len(self.canvases))
         texts, step = [sample.text for sample in samples], trainer.global_step
         if not trainer.is_global_zero:

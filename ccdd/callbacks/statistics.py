@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
-from ccdd.errors import require
+from ccdd.common.errors import require
 
 log = logging.getLogger(__name__)
 

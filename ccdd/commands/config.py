@@ -13,7 +13,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ccdd.errors import UserError, first_line, require
+from ccdd.common.errors import UserError, first_line, require
 
 _PACKAGED = Path(__file__).resolve().parents[1] / "configs"
 CONFIGS = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[1] / "configs"

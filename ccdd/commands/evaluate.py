@@ -1,21 +1,21 @@
 """`ccdd evaluate`."""
 
-import importlib
 import logging
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from typing import Any, get_type_hints
 
 from pydantic import PositiveInt
 
-from ccdd.adapters.origin import locate
-from ccdd.commands.config import group_options, read_settings
+from ccdd.commands.config import read_settings
 from ccdd.commands.outputs import ModelOptions, output_folder, split_sampler
-from ccdd.data.sources import make_source
-from ccdd.errors import require
-from ccdd.evaluation.task import Job, axis, write_results
-from ccdd.storage import cache_root
-from ccdd.validation import validated
+from ccdd.common.errors import require
+from ccdd.common.options import validated
+from ccdd.common.registry import lookup
+from ccdd.common.storage import cache_root
+from ccdd.data.sources.build import make_source
+from ccdd.evaluation.job import Job, axis, write_results
+from ccdd.models.location import locate
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def _untrained(task: Any, seq_len: int | None) -> list[tuple[str, Any]]:
 
 
 def run(config: dict[str, Any], chosen: list[str]) -> None:
-    """A task is a module of `ccdd.evaluation` with a `Settings` dataclass and an `evaluate` function."""
+    """A task is a registered function of (job, settings), whose annotation of `settings` checks its options."""
     require(
         config["checkpoint"] or config["task"]["name"] == "speed",
         "Say what to evaluate: checkpoint=<run folder, file or hub id>, or a list of them.",
@@ -55,13 +55,10 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     sampler, others = split_sampler(config)
     options = dict(others.pop("task"))
     name = options.pop("name")
-    require(
-        name in group_options("task"), f"There is no task {name!r}. Choose from {', '.join(group_options('task'))}."
-    )
     if sampler:  # a task that samples has these options at the top level, as `ccdd sample` does
         options |= {"sampler": sampler} | {key: others.pop(key) for key in ("seeds", "num_samples") if key in others}
-    task, settings = importlib.import_module(f"ccdd.evaluation.{name}"), validated(Settings, others)
-    task_settings = validated(task.Settings, options)
+    task, settings = lookup("task", name, "task.name"), validated(Settings, others)
+    task_settings = validated(get_type_hints(task)["settings"], options)
     if name == "speed" and not settings.checkpoint:
         task_settings = replace(task_settings, specs=_untrained(task_settings, settings.seq_len))
     names = [settings.checkpoint] if isinstance(settings.checkpoint, str) else settings.checkpoint or []
@@ -77,4 +74,4 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         cache=cache_root(settings.cache_dir),
         folder=output_folder(config, name),
     )
-    log.info(f"Wrote {write_results(job, config, task.evaluate(job, task_settings))}")
+    log.info(f"Wrote {write_results(job, config, task(job, task_settings))}")

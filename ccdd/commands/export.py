@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ccdd.adapters.origin import Weights
-from ccdd.adapters.own import write_export
 from ccdd.commands.outputs import output_folder
-from ccdd.errors import require
-from ccdd.pretrained import load
-from ccdd.validation import validated
+from ccdd.common.errors import require
+from ccdd.common.options import validated
+from ccdd.models.model import load
+from ccdd.models.native import write_export
+from ccdd.models.settings import Weights
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import re
 import sys
 
 from ccdd import __version__
-from ccdd.errors import UserError
+from ccdd.common.errors import UserError
 
 COMMANDS = {
     "train": "Train a model, or resume or fine-tune one.",

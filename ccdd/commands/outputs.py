@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from ccdd.adapters.origin import Loading, Quantize, Weights
-from ccdd.devices import Precision, pick_device
-from ccdd.errors import require
-from ccdd.pretrained import ChatChoice
+from ccdd.common.devices import pick_device
+from ccdd.common.errors import require
+from ccdd.common.options import Precision, validated
+from ccdd.common.storage import fingerprint
+from ccdd.models.location import Loading
+from ccdd.models.settings import ChatChoice, Quantize, Weights
 from ccdd.sampling.settings import Sampler
-from ccdd.storage import fingerprint
-from ccdd.validation import validated
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from ccdd.adapters.origin import locate
 from ccdd.commands.outputs import ModelOptions, output_folder, split_sampler
-from ccdd.data.sources import make_source
-from ccdd.errors import require
+from ccdd.common.errors import require
+from ccdd.common.options import validated
+from ccdd.common.storage import cache_root, write_text
+from ccdd.data.sources.build import make_source
+from ccdd.evaluation.job import fresh_path
 from ccdd.evaluation.tables import printable
-from ccdd.evaluation.task import fresh_path
 from ccdd.evaluation.trajectory import write_trajectory
-from ccdd.pretrained import LanguageModel
-from ccdd.storage import cache_root, write_text
-from ccdd.validation import validated
+from ccdd.models.location import locate
+from ccdd.models.model import LanguageModel
 
 if TYPE_CHECKING:
-    from ccdd.analysis.probing.saved import SavedProbe
+    from ccdd.evaluation.probing.saved import SavedProbe
 
 log = logging.getLogger(__name__)
 SHOWN = 16  # samples on the terminal and on the trajectory page
@@ -77,8 +77,8 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         samples = model.sample(canvases, sampler, *drawing)
     else:
         # Imported here, since scikit-learn is slow to import and seldom needed.
-        from ccdd.analysis.probing.live import canvases_for, sample_selectively
-        from ccdd.analysis.probing.saved import SavedProbe
+        from ccdd.evaluation.probing.live import canvases_for, sample_selectively
+        from ccdd.evaluation.probing.saved import SavedProbe
 
         probe, questions = SavedProbe.read(settings.probe), [prompts] if isinstance(prompts, str) else prompts or []
         _require_as_calibrated(probe, config, questions)
@@ -108,7 +108,7 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     for sample in samples[:SHOWN]:
         print(f"[{sample.index}] {'(given up)' if sample.stopped else printable(sample.text.strip())}\n")
     passes = sum(sample.nfe for sample in samples) / len(samples)
-    steps = "" if model.spec.process.decoding == "causal" else f"{sampler.steps} steps, "
+    steps = "" if model.spec.process.left_to_right else f"{sampler.steps} steps, "
     log.info(f"{len(samples)} samples in {path}: {steps}{passes:.1f} network passes each.")
     if settings.probe is not None:
         log.info(f"The probe gave up {sum(sample.stopped for sample in samples)} of them.")

@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ccdd.callbacks.checkpoints import Stopped
-from ccdd.checkpoint import FOLDER, LAST
 from ccdd.commands.config import read_settings
-from ccdd.data.sources import make_source
-from ccdd.devices import pick_device, process_device
-from ccdd.errors import require
+from ccdd.common.devices import pick_device, process_device
+from ccdd.common.errors import require
+from ccdd.common.options import validated
+from ccdd.common.storage import fingerprint
+from ccdd.data.sources.build import make_source
 from ccdd.evaluation.tables import print_table
-from ccdd.pretrained import load
-from ccdd.spec import ModelSpec
-from ccdd.storage import fingerprint
+from ccdd.models.checkpoint import FOLDER, LAST
+from ccdd.models.model import load
+from ccdd.models.spec import ModelSpec
 from ccdd.training import assemble
 from ccdd.training.changes import check_resume, identity, inherit
 from ccdd.training.dry_run import estimate
@@ -22,7 +23,6 @@ from ccdd.training.folder import RunFolder, is_first_rank
 from ccdd.training.settings import TrainSettings
 from ccdd.training.start import start_from
 from ccdd.training.trainer import make_trainer, world_size
-from ccdd.validation import validated
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ccdd.errors import UserError
-from ccdd.storage import fingerprint, write_text
+from ccdd.common.errors import UserError
+from ccdd.common.storage import fingerprint, write_text
 
 logger = logging.getLogger(__name__)
 

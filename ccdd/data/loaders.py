@@ -11,10 +11,10 @@ from queue import Empty, Queue
 import numpy as np
 import torch
 
+from ccdd.common.errors import require
 from ccdd.data.batch import Batch
 from ccdd.data.order import rank_slots, shuffled
 from ccdd.data.store import Split
-from ccdd.errors import require
 
 ORDER_BLOCK = 4096  # examples ordered at once, which spreads numpy's overhead over many small steps
 PREFETCH = 2

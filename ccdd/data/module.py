@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
+from ccdd.common.errors import require
 from ccdd.data.batch import Batch
 from ccdd.data.corpus import Source
 from ccdd.data.loaders import EvaluationBatches, evaluation_batches, prefetched, training_batches
 from ccdd.data.order import rank_slots
 from ccdd.data.prepare import prepare
-from ccdd.data.shards import ShardedSource
+from ccdd.data.sources.shards import ShardedSource
 from ccdd.data.store import Split
 from ccdd.data.stream import Stream, merge_positions
-from ccdd.data.tokenizer import Tokenizer
-from ccdd.errors import require
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

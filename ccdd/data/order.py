@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ccdd.errors import require
-from ccdd.storage import fingerprint
+from ccdd.common.errors import require
+from ccdd.common.storage import fingerprint
 
 ROUNDS = 8
 

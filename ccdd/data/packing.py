@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tokenizers import Encoding
 
+from ccdd.common.errors import require
 from ccdd.data.corpus import Layout, Record
-from ccdd.data.tokenizer import Tokenizer
-from ccdd.errors import require
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 PASSAGE_CHARACTERS = 2**16  # the tokenizer needs some hundred bytes for each character it is given at once
 SEAM = re.compile(r"(?<=\S)[ \n](?=\S)")

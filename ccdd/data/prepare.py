@@ -11,14 +11,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ccdd.common.errors import UserError, require
+from ccdd.common.storage import fingerprint
 from ccdd.data.caching import FORMAT_VERSION, locked, remember
 from ccdd.data.corpus import Corpus, Record, Source, SplitName
-from ccdd.data.fitting import FITTING_CHARACTERS, fit_bpe, fit_chars, fitting_texts
 from ccdd.data.packing import END_OF_TEXT, Encoded, Packer, encode, groups, passages
 from ccdd.data.store import Split, write_split
-from ccdd.data.tokenizer import Tokenizer
-from ccdd.errors import UserError, require
-from ccdd.storage import fingerprint
+from ccdd.data.tokenizers.fitting import FITTING_CHARACTERS, fit_bpe, fit_chars, fitting_texts
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

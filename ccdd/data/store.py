@@ -12,11 +12,11 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from ccdd.common.storage import fingerprint, write_text
 from ccdd.data.batch import Batch
 from ccdd.data.caching import FORMAT_VERSION, read_json
 from ccdd.data.packing import Row
-from ccdd.data.tokenizer import Tokenizer
-from ccdd.storage import fingerprint, write_text
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 SPAN_TYPE = np.dtype("<i4")
 

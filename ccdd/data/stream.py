@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from ccdd.common.errors import require
+from ccdd.common.storage import fingerprint
 from ccdd.data.batch import Batch
 from ccdd.data.caching import FORMAT_VERSION
 from ccdd.data.corpus import Anchor, Record
 from ccdd.data.order import rank_slots, share, shuffled
 from ccdd.data.packing import Packer, Row, encode, groups, passages
-from ccdd.data.shards import ShardedSource
+from ccdd.data.sources.shards import ShardedSource
 from ccdd.data.store import make_batch
-from ccdd.data.tokenizer import Tokenizer
-from ccdd.errors import require
-from ccdd.storage import fingerprint
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 BLOCK_CHARACTERS = 2**20  # a lane tokenizes this much at once, and shuffles its rows
 

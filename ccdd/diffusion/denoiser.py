@@ -32,6 +32,19 @@ class Cache:
         return Cache(self.length, attended, None, outside)
 
 
+class Inputs(NamedTuple):
+    """All that a denoiser is told in one pass. A later release may add fields, each with a default."""
+
+    tokens: Tensor  # [B, L]
+    latents: Tensor | None  # [B, L, d]; None drops them, which is the same as zeros
+    token_clock: Tensor  # [B]: m(t)
+    latent_clock: Tensor  # [B]: t
+    attention_mask: Tensor | None = None  # [B, L]: false at batch padding
+    estimate: Tensor | None = None  # [B, L, d]: an earlier ẑ_0, for self-conditioning; None is zeros
+    layers: Collection[int] = ()  # whose states to return
+    cache: Cache | None = None  # updated in place
+
+
 class Routing(NamedTuple):
     imbalance: Tensor  # [B]: the router's auxiliary loss for each sequence; 1 when it is balanced
     load: Tensor  # [blocks, experts]: positions sent to each expert
@@ -70,17 +83,7 @@ class Denoiser(Protocol):
     @property
     def self_conditioning(self) -> bool: ...
 
-    def __call__(
-        self,
-        tokens: Tensor,  # [B, L]
-        latents: Tensor | None,  # [B, L, d]; None drops them, which is the same as zeros
-        token_clock: Tensor,  # [B]: m(t)
-        latent_clock: Tensor,  # [B]: t
-        attention_mask: Tensor | None = None,  # [B, L]: false at batch padding
-        estimate: Tensor | None = None,  # [B, L, d]: an earlier ẑ_0, for self-conditioning; None is zeros
-        layers: Collection[int] = (),  # whose states to return
-        cache: Cache | None = None,  # updated in place
-    ) -> Denoised: ...
+    def __call__(self, inputs: Inputs) -> Denoised: ...
 
 
 class Trainable(Denoiser, Protocol):

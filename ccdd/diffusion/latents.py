@@ -1,14 +1,10 @@
 """The Gaussian process on the latents. Latents are [B, L, d]; a time is [B], or a scalar tensor."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.schedule import Schedule
-
-Solver = Literal["ddpm", "ddim"]
 
 
 def _combine(*terms: tuple[Tensor, Tensor]) -> Tensor:

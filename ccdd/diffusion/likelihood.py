@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ccdd.diffusion.denoiser import Denoiser, Head
+from ccdd.diffusion.denoiser import Denoiser, Head, Inputs
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Clean, Process
 
@@ -36,10 +36,10 @@ def token_nats(
     def score(noisy: Tensor, m: Tensor, where: Tensor, criterion: Callable[..., Tensor], noise: Noise) -> Tensor:
         t = torch.maximum(schedule.time_at(m), floor)
         latents = None if p_r is None else process.noisy_latents(clean, noisy, t, p_r, noise)
-        hidden = model(noisy, latents, m, t, clean.attention_mask).hidden[where]
+        hidden = model(Inputs(noisy, latents, m, t, clean.attention_mask)).hidden[where]
         return summed(model.head, hidden, where, criterion, clean.tokens, noisy, m[:, None].expand_as(where))
 
-    if process.decoding != "diffusion":
+    if not process.diffuses:
         hidden = process.predict_directly(model, clean)[clean.scored]
         return summed(model.head, hidden, clean.scored, cross_entropy, clean.tokens)
     if noising.masks_only:
@@ -94,6 +94,8 @@ def latent_nats(
     t = schedule.time_at_snr(snr)
     m = schedule.token_clock(t)
     tokens = process.noisy_tokens(clean, m, noise)
-    estimate = model(tokens, process.noisy_latents(clean, tokens, t, 0.0, noise), m, t, clean.attention_mask).latents
+    estimate = model(
+        Inputs(tokens, process.noisy_latents(clean, tokens, t, 0.0, noise), m, t, clean.attention_mask)
+    ).latents
     assert estimate is not None
     return 0.5 * span * (1 + snr) * clean.over_real((estimate.double() - process.target(clean)).square().sum(-1))

@@ -6,16 +6,15 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ccdd.diffusion.denoiser import Routing, Trainable, TrainableHead
+from ccdd.common.errors import require
+from ccdd.diffusion.denoiser import Inputs, Routing, Trainable, TrainableHead
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Clean, Process
-from ccdd.errors import require
+from ccdd.diffusion.settings import LatentWeight, TokenWeight
 
 TIME_MARGIN = 1e-4  # training times keep this far from 0 and 1, where weights diverge
 MAX_LATENT_WEIGHT = 10.0
 ROUND = 64  # rows of the head, for a GPU's matrix kernels
-TokenWeight = Literal["bound", "linear", "constant"]  # m′/m, 2(1 − t) or 1
-LatentWeight = Literal["inverse_signal", "inverse_snr", "constant"]  # 1/(1 − t), t/(1 − t) or 1
 
 
 class Losses(NamedTuple):
@@ -76,7 +75,7 @@ class Objective:
 
     def head_rows(self, process: Process, clean: Clean, noise: Noise, batch_size: int) -> list[int]:
         """How many positions of each row will need the head. The CPU can tell, as any device draws the same noise."""
-        diffuses = process.decoding == "diffusion"
+        diffuses = process.diffuses
         return (self._noised(process, clean, noise, batch_size).needed if diffuses else clean.scored).sum(1).tolist()
 
     def __call__(
@@ -86,7 +85,7 @@ class Objective:
 
         With `count`, the sum of `head_rows`, nothing here waits for the device.
         """
-        if process.decoding != "diffusion":
+        if not process.diffuses:
             rows, columns, weights = _positions(clean.scored, count)
             hidden = process.predict_directly(model, clean)[rows, columns]
             loss = model.head.cross_entropy(hidden, clean.tokens[rows, columns], weights)
@@ -101,11 +100,11 @@ class Objective:
             latents = process.noisy_latents(clean, tokens, t, p_r, noise) * kept[:, None, None]
             if model.self_conditioning:
                 with torch.no_grad():
-                    first = model(tokens, latents, m, t, clean.attention_mask).latents
+                    first = model(Inputs(tokens, latents, m, t, clean.attention_mask)).latents
                 torch.clear_autocast_cache()  # weights cast under no_grad would be reused, and get no gradient
                 assert first is not None
                 estimate = first * (kept & (noise.uniform("self") < 0.5))[:, None, None]
-        output = model(tokens, latents, m, t, clean.attention_mask, estimate)
+        output = model(Inputs(tokens, latents, m, t, clean.attention_mask, estimate))
 
         token_loss, head_rows = self._token_loss(model.head, process, clean, noised, output.hidden, count)
         latent_loss = error = balance = token_loss.new_zeros(())

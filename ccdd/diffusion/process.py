@@ -2,19 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from ccdd.diffusion.denoiser import Denoiser
+from ccdd.diffusion.denoiser import Denoiser, Inputs
 from ccdd.diffusion.latents import add_noise
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.schedule import Schedule
+from ccdd.diffusion.settings import Decoding
 from ccdd.diffusion.tokens import TokenProcess
-
-LatentMasking = Literal["zero", "reencode"]
-# A baseline predicts its tokens from the left, or all at once after some loops, with no noise in between.
-Decoding = Literal["diffusion", "causal", "looped"]
 
 
 class Clean(NamedTuple):
@@ -37,12 +34,22 @@ class Process:
     schedule: Schedule
     decoding: Decoding = "diffusion"
 
+    @property
+    def diffuses(self) -> bool:
+        """Whether it is trained on noised text. Otherwise its likelihood is exact, and takes one pass."""
+        return self.decoding == "diffusion"
+
+    @property
+    def left_to_right(self) -> bool:
+        """Whether a position sees only those before it."""
+        return self.decoding == "causal"
+
     def predict_directly(self, model: Denoiser, clean: Clean) -> Tensor:
         """A baseline's head input [B, L, D]. The cross-entropy at the scored positions is its exact likelihood."""
         tokens, clock = clean.tokens, clean.tokens.new_ones(len(clean.tokens)).float()
-        if self.decoding == "looped":
+        if not self.left_to_right:
             tokens = tokens.masked_fill(clean.scored, self.tokens.mask_id)
-        return model(tokens, None, clock, clock, clean.attention_mask).hidden
+        return model(Inputs(tokens, None, clock, clock, clean.attention_mask)).hidden
 
     def target(self, clean: Clean) -> Tensor:
         """z_0 [B, L, d]."""

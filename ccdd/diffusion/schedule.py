@@ -1,14 +1,13 @@
 """The two clocks. Time t runs from 0 (clean) to 1; the latents follow t, and the tokens follow m(t)."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ccdd.errors import require
-
-LatentPath = Literal["vp", "flow"]
+from ccdd.common.errors import require
+from ccdd.diffusion.settings import LatentPath
 
 
 class Coefficients(NamedTuple):

@@ -6,15 +6,14 @@ von RÃ¼tte et al., "Generalized Interpolating Discrete Diffusion" (2025), with Î
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ccdd.common.errors import require
 from ccdd.diffusion.noise import Noise
-from ccdd.errors import require
-
-TokenNoise = Literal["mask", "uniform", "gidd"]
+from ccdd.diffusion.settings import TokenNoise
 
 
 class Mixture(NamedTuple):

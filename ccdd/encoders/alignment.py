@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ccdd.data.tokenizer import Tokenizer
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 Span = tuple[int, int]
 

@@ -1,36 +1,23 @@
 """Makes an encoder for a new run, or brings back a checkpoint's."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from filelock import FileLock
 
+from ccdd.common.errors import require
+from ccdd.common.storage import atomic_write, fingerprint
 from ccdd.data.batch import Batch
-from ccdd.data.tokenizer import Tokenizer
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.encoders.base import Encoder, LookupEncoder
 from ccdd.encoders.contextual import ContextualEncoder
-from ccdd.encoders.projection import Projection, ProjectionKind, principal_components
-from ccdd.errors import require
-from ccdd.storage import atomic_write, fingerprint
+from ccdd.encoders.projection import Projection, principal_components
+from ccdd.encoders.settings import EncoderSettings
 
 FITTING_TOKENS = 32_768
 READ_TOKENS = 4096  # in one encoder pass while fitting
-
-
-@dataclass(frozen=True)
-class EncoderSettings:
-    name: str | None = None  # a hub id or folder; None is the lookup table
-    revision: str | None = None
-    layer: int = -1
-    dim: int = 32
-    projection: ProjectionKind = "pca"
-    cache: bool | Literal["auto"] = "auto"
-
-    def __post_init__(self) -> None:
-        require(self.dim >= 2, f"encoder.dim is {self.dim}. Standardising a latent takes at least 2 dimensions.")
 
 
 def build_encoder(

@@ -14,9 +14,9 @@ import torch
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
+from ccdd.common.storage import fingerprint
 from ccdd.data.store import Split
 from ccdd.encoders.contextual import ContextualEncoder
-from ccdd.storage import fingerprint
 
 FORMAT = 1
 MIN_CHUNK_TOKENS = 2**16

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ccdd.data.tokenizer import Tokenizer
-from ccdd.devices import has_bf16
+from ccdd.common.devices import has_bf16
+from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.storage import fingerprint
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.encoders.alignment import align
 from ccdd.encoders.base import Encoder, digest, standardise
 from ccdd.encoders.projection import Projection, truncation
-from ccdd.errors import UserError, first_line, require
-from ccdd.storage import fingerprint
 
 
 def _load(name: str, revision: str | None) -> Any:

@@ -1,13 +1,11 @@
 """The fixed linear map from an encoder's width down to the latent's."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ccdd.errors import require
-
-ProjectionKind = Literal["truncate", "pca", "whiten"]
+from ccdd.common.errors import require
 
 
 class Projection(NamedTuple):

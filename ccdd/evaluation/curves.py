@@ -4,13 +4,14 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from ccdd.checkpoint import read_checkpoint
-from ccdd.errors import require
+from ccdd.common.errors import require
+from ccdd.common.history import FILE, read_history, series
+from ccdd.common.registry import register
+from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import LIKELIHOODS, log_y, panels, plain, save
 from ccdd.evaluation.tables import print_table
-from ccdd.evaluation.task import Job, Run
-from ccdd.history import FILE, read_history, series
-from ccdd.spec import ModelSpec
+from ccdd.models.checkpoint import read_checkpoint
+from ccdd.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 MEASURES = ("ppl_bound", "ppl_paper")
@@ -26,6 +27,7 @@ def speedup(curve: dict[str, list], target: float, target_step: int) -> float | 
     return next((target_step / step for step, value in zip(*curve.values(), strict=True) if value <= target), None)
 
 
+@register("task", "curves")
 def evaluate(job: Job, settings: Settings) -> list[Run]:
     runs: list[Run] = []
     require(

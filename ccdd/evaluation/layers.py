@@ -6,17 +6,18 @@ from typing import cast
 import torch
 from pydantic import PositiveInt
 
+from ccdd.common.errors import UserError
+from ccdd.common.registry import register
 from ccdd.data.loaders import evaluation_batches
 from ccdd.diffusion.denoiser import Trainable
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.objective import Objective
 from ccdd.encoders.build import restore_encoder
-from ccdd.errors import UserError
+from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import panels, plain, save
 from ccdd.evaluation.tables import print_table
-from ccdd.evaluation.task import Job, Run
-from ccdd.metrics.likelihood import clean_batch
-from ccdd.pretrained import LanguageModel
+from ccdd.models.likelihood import clean_batch
+from ccdd.models.model import LanguageModel
 
 # One unweighted yardstick, whatever each run was trained with.
 YARDSTICK = Objective(token_weight="constant", latent_weight="constant", p_r="uniform", p_drop=0.0)
@@ -49,6 +50,7 @@ def _measure(job: Job, model: LanguageModel, limit: int | None) -> Run:
     }
 
 
+@register("task", "layers")
 def evaluate(job: Job, settings: Settings) -> list[Run]:
     runs = [entry | _measure(job, model, settings.limit) for model, entry in job.models()]
     labels = ["lookup" if run["layer"] is None else f"layer {run['layer']}" for run in runs]

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 from tqdm.auto import tqdm
 
+from ccdd.common.errors import UserError
+from ccdd.common.registry import register
 from ccdd.data.loaders import evaluation_batches
 from ccdd.data.store import Split
 from ccdd.encoders.base import Encoder
 from ccdd.encoders.build import restore_encoder
-from ccdd.errors import UserError
+from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import LIKELIHOODS, panels, plain, save
 from ccdd.evaluation.tables import print_table, with_error
-from ccdd.evaluation.task import Job, Run
-from ccdd.metrics.likelihood import Likelihoods, LikelihoodSettings, measures
-from ccdd.pretrained import LanguageModel
+from ccdd.models.likelihood import Likelihoods, measures
+from ccdd.models.model import LanguageModel
+from ccdd.models.settings import LikelihoodSettings
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +112,7 @@ def _plot(job: Job, runs: list[Run]) -> None:
     save(figure, job.new_file("perplexity.png"))
 
 
+@register("task", "perplexity")
 def evaluate(job: Job, settings: Settings) -> list[Run]:
     job.require_text()
     runs = [entry | _measure(job, model, settings) for model, entry in job.models()]

@@ -7,8 +7,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from ccdd.history import History, series
-from ccdd.storage import atomic_write
+from ccdd.common.history import History, series
+from ccdd.common.storage import atomic_write
 
 LIKELIHOODS = {
     "ppl_bound": "ppl_bound",

@@ -10,22 +10,23 @@ from typing import Annotated, Any, Literal, cast
 import torch
 from pydantic import Field, PositiveInt
 
+from ccdd.backbones.architecture import Dispatch
 from ccdd.backbones.dense import Dense
-from ccdd.backbones.experts import Dispatch
+from ccdd.common.devices import device_name, has_bf16, matmul_rate, peak_memory, seconds_for, uses_bf16
+from ccdd.common.errors import require
+from ccdd.common.registry import register
+from ccdd.common.storage import human_bytes
 from ccdd.data.batch import Batch
-from ccdd.devices import device_name, has_bf16, matmul_rate, peak_memory, seconds_for, uses_bf16
 from ccdd.diffusion.denoiser import Denoiser
 from ccdd.encoders.base import LookupEncoder
-from ccdd.errors import require
+from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.tables import print_table
-from ccdd.evaluation.task import Job, Run
-from ccdd.metrics.likelihood import LikelihoodSettings
+from ccdd.models.model import Model
+from ccdd.models.settings import LikelihoodSettings
+from ccdd.models.spec import ModelSpec
 from ccdd.modules.base import DiffusionModule, Recipe
 from ccdd.modules.models import MODULES
 from ccdd.modules.optimizer import OptimizerSettings
-from ccdd.pretrained import Model
-from ccdd.spec import ModelSpec
-from ccdd.storage import human_bytes
 
 log = logging.getLogger(__name__)
 # By device: tokens in a training step and in a batch of samples, and training steps in one timing.
@@ -95,7 +96,7 @@ class _Bench:
         def work() -> None:
             for _, batch in zip(range(steps), batches, strict=False):
                 if self.device.type == "cuda":
-                    batch = module.counted(batch).pin_memory().to(self.device, non_blocking=True)
+                    batch = module.with_head_rows(batch).pin_memory().to(self.device, non_blocking=True)
                 with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
                     losses, count = module.losses(batch), batch.tokens.numel()
                     loss = self.spec.objective.total(losses, count, count)
@@ -165,6 +166,7 @@ def _cells(run: Run, name: str) -> list[str]:
     return [f"{run[f'{name}_tokens_per_s']:,.0f}", "-" if speedup is None else f"{speedup:.2f}×", *memory]
 
 
+@register("task", "speed")
 def evaluate(job: Job, settings: Settings) -> list[Run]:
     bf16 = uses_bf16(job.loading.precision, job.device)
     peak, runs = matmul_rate(job.device, torch.bfloat16 if bf16 else torch.float32, cpu_size=2048), []

@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ccdd.data.tokenizer import Tokenizer
-from ccdd.sampling.generate import Frame, Sample
-from ccdd.storage import write_text
+from ccdd.common.storage import write_text
+from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.models.generate import Frame, Sample
 
 TEMPLATE = Path(__file__).with_name("trajectory.html")
 

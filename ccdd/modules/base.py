@@ -12,19 +12,21 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from ccdd.backbones.architecture import BackboneKind
+from ccdd.backbones.architecture import BackboneKind, Dispatch
 from ccdd.backbones.build import build_backbone
-from ccdd.backbones.experts import Dispatch, choose_dispatch
-from ccdd.checkpoint import FORMAT
+from ccdd.backbones.experts import choose_dispatch
 from ccdd.data.batch import Batch
 from ccdd.diffusion.noise import Noise, derive_seed
 from ccdd.diffusion.objective import Losses
-from ccdd.diffusion.process import Clean, Decoding
+from ccdd.diffusion.process import Clean
+from ccdd.diffusion.settings import Decoding
 from ccdd.encoders.base import Encoder
-from ccdd.metrics.likelihood import Likelihoods, LikelihoodSettings, clean_batch
+from ccdd.models.checkpoint import FORMAT
+from ccdd.models.likelihood import Likelihoods, clean_batch
+from ccdd.models.model import Model
+from ccdd.models.settings import LikelihoodSettings
+from ccdd.models.spec import ModelSpec
 from ccdd.modules.optimizer import OptimizerSettings
-from ccdd.pretrained import Model
-from ccdd.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -86,13 +88,13 @@ class DiffusionModule(LightningModule):
     def _noise(self, batch: Batch) -> Noise:
         return Noise(batch.index, ("train", self.recipe.seed, batch.step))
 
-    def counted(self, batch: Batch) -> Batch:
+    def with_head_rows(self, batch: Batch) -> Batch:
         """A batch on the CPU, with the counts that spare a GPU's step from waiting for its own masks."""
         inputs = (self.spec.process, Clean(batch.tokens, batch.scored), self._noise(batch), self.recipe.batch_size)
         return replace(batch, head_rows=self.spec.objective.head_rows(*inputs))
 
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
-        return self.counted(batch) if self.trainer.training and self.device.type == "cuda" else batch
+        return self.with_head_rows(batch) if self.trainer.training and self.device.type == "cuda" else batch
 
     def losses(self, batch: Batch) -> Losses:
         clean, count = clean_batch(batch, self.spec, self.encoder), sum(batch.head_rows) if batch.head_rows else None
@@ -144,7 +146,7 @@ class DiffusionModule(LightningModule):
             self.likelihoods.update(self.denoiser, batch)
 
     @contextmanager
-    def lent(self) -> Iterator[Model]:
+    def as_model(self) -> Iterator[Model]:
         """The network as a callback may use it. Every rank must make the same passes, as a sharded one needs all."""
         training = self.denoiser.training
         try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ccdd.errors import require
+from ccdd.common.errors import require
 
 FINAL_RATE = 0.1  # where the cosine ends, as a share of the peak
 

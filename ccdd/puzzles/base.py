@@ -1,17 +1,12 @@
 """What every puzzle provides, and how one is found by its name."""
 
-import importlib
-import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 from random import Random
 from typing import ClassVar, NamedTuple
 
-from ccdd.errors import require
-
-SHARED_MODULES = ("base", "files", "source", "splits")
+from ccdd.common.registry import lookup
 
 
 class Problem(NamedTuple):
@@ -78,21 +73,6 @@ def close_up(text: str, separators: str) -> str:
     return text
 
 
-def puzzle_names() -> list[str]:
-    modules = pkgutil.iter_modules([str(Path(__file__).parent)])
-    return sorted(name for _, name, _ in modules if name not in SHARED_MODULES and not name.startswith("_"))
-
-
 @cache
 def load_puzzle(name: str) -> Puzzle:
-    """The puzzle that `ccdd/puzzles/<name>.py` defines."""
-    names = puzzle_names()
-    require(name in names, f"There is no puzzle named {name!r}. Choose from {', '.join(names)}.")
-    module = importlib.import_module(f"{__package__}.{name}")
-    found = [
-        value
-        for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, Puzzle) and value.__module__ == module.__name__
-    ]
-    require(len(found) == 1, f"{module.__file__} defines {len(found)} subclasses of Puzzle. Define exactly one.")
-    return found[0]()
+    return lookup("puzzle", name)()

@@ -9,7 +9,8 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from ccdd.errors import require
+from ccdd.common.errors import require
+from ccdd.common.registry import register
 from ccdd.puzzles.base import Problem, Puzzle, close_up
 
 LARGEST_NUMBER = 99
@@ -128,6 +129,7 @@ def _loosely_true(equation: str) -> bool:
         return False
 
 
+@register("puzzle", "countdown")
 class Countdown(Puzzle):
     sizes = (3, 4, 5)
     alphabet = "0123456789+-*/=,"

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ccdd.data.lines import Lines, open_bytes
-from ccdd.errors import UserError, require
+from ccdd.common.errors import UserError, require
+from ccdd.data.sources.lines import Lines, open_bytes
 from ccdd.puzzles.base import Problem, Puzzle
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,8 @@ from itertools import combinations, product
 from operator import and_
 from random import Random
 
-from ccdd.errors import require
+from ccdd.common.errors import require
+from ccdd.common.registry import register
 from ccdd.puzzles.base import Problem, Puzzle, close_up
 
 # For each number of variables, the symbols of each variable and of its negation.
@@ -38,6 +39,7 @@ def _sorted_clause(clause: str) -> str:
     return "".join(sorted(set(clause.split(","))))
 
 
+@register("puzzle", "sat")
 class Sat(Puzzle):
     sizes = (5, 7, 9)
     alphabet = "0123456789bcdefghij,/"

@@ -11,10 +11,11 @@ from pathlib import Path
 from random import Random
 from typing import Literal
 
+from ccdd.common.errors import require
+from ccdd.common.registry import register
 from ccdd.data.caching import file_digest
 from ccdd.data.corpus import Corpus, Count, Layout, Record, Source, SplitName, Whole
-from ccdd.errors import require
-from ccdd.puzzles.base import SHARED_MODULES, Problem, Puzzle, load_puzzle
+from ccdd.puzzles.base import Problem, Puzzle, load_puzzle
 from ccdd.puzzles.files import read_problems
 from ccdd.puzzles.splits import HeldOut, hold_out, take_distinct
 
@@ -23,6 +24,10 @@ logger = logging.getLogger(__name__)
 SAMPLE = 1_000  # generated problems that show how much of the training data the test's groups cover
 
 
+SHARED_MODULES = ("base", "files", "source", "splits")  # their code is part of a generated split's key
+
+
+@register("source", "puzzle")
 @dataclass
 class PuzzleSource(Source):
     """The test problems are chosen first, then the validation problems, then the training problems."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from ccdd.errors import require
+from ccdd.common.errors import require
 from ccdd.puzzles.base import Problem, Puzzle
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,8 @@ from functools import cache
 from math import isqrt
 from random import Random
 
-from ccdd.errors import UserError, require
+from ccdd.common.errors import UserError, require
+from ccdd.common.registry import register
 from ccdd.puzzles.base import Problem, Puzzle
 
 CLUES_4 = (6, 7, 8)
@@ -87,6 +88,7 @@ def _board(size: int) -> Board:
     return Board(size)
 
 
+@register("puzzle", "sudoku")
 class Sudoku(Puzzle):
     sizes = (4, 9)
     alphabet = "0123456789"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ccdd.data.tokenizer import Tokenizer
-from ccdd.errors import require
+from ccdd.common.errors import require
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 _GAP = re.compile(r"\{(\{\d+\})\}|\{(\d+)\}")  # {3} is a gap of three tokens, and {{3}} is the text "{3}"
 

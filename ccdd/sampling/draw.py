@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ccdd.common.errors import require
 from ccdd.diffusion.denoiser import Head
-from ccdd.errors import require
 from ccdd.sampling.settings import Sampler
 
 # (the model's probabilities [n, V], the probability of each drawn token [n]) → a score [n]; the highest go first

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ccdd.diffusion.denoiser import Cache, Denoised, Denoiser
+from ccdd.diffusion.denoiser import Cache, Denoised, Denoiser, Inputs
 from ccdd.diffusion.latents import add_noise, ddim_step, ddpm_step
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Process
 from ccdd.sampling.draw import draw
 from ccdd.sampling.rules import Correction, Move, make_rule
 from ccdd.sampling.settings import Sampler
+from ccdd.sampling.times import sampling_times
 
 
 class Pass(NamedTuple):
@@ -72,7 +73,9 @@ class _Network:
             (None, None) if latents is None else (torch.cat([z[guided], torch.zeros_like(z[plain])]) for z in latents)
         )
         tokens, real = move.tokens[rows], None if self.real is None else self.real[rows]
-        output = self.model(tokens, noisy, move.m_t.expand(len(rows)), t.expand(len(rows)), real, earlier, self.layers)
+        output = self.model(
+            Inputs(tokens, noisy, move.m_t.expand(len(rows)), t.expand(len(rows)), real, earlier, self.layers)
+        )
         if latents is None or noisy is None or output.latents is None:
             return _Prediction(output.hidden[where[plain]], None, passes, Pass(rows, tokens, None, output))
         hidden = output.hidden[:count][where[guided]]
@@ -87,7 +90,7 @@ class _Network:
         if not working.any():
             return _Prediction(clock.new_zeros(0, 0), None, working.long())
         tokens = move.tokens[:, : move.index + 1] if causal else move.tokens
-        output = self.model(tokens, None, clock, clock, layers=self.layers, cache=cache)
+        output = self.model(Inputs(tokens, None, clock, clock, layers=self.layers, cache=cache))
         network = Pass(torch.arange(len(tokens), device=tokens.device), tokens, None, output)
         return _Prediction(
             output.hidden[working, -1] if causal else output.hidden[where], None, working.long(), network
@@ -114,10 +117,10 @@ def denoise(
     """
     schedule, rule = process.schedule, make_rule(sampler, process, ends if stop_at_end else ())
     network = _Network(model, real, layers)
-    causal, cache = process.decoding == "causal", Cache()
+    causal, cache = process.left_to_right, Cache()
     if causal:
         sampler = replace(sampler, steps=template.shape[1])
-    times = sampler.times(schedule).to(template.device)
+    times = sampling_times(sampler, schedule).to(template.device)
     scheduled = schedule.token_clock(times).clone()
     scheduled[0] = 1  # whatever the start time, no token is known yet
     clocks = rule.clocks(scheduled)
@@ -146,7 +149,7 @@ def denoise(
         if stopped is not None:
             active = active & ~stopped
         where = rule.candidates(move) & active[:, None]
-        if process.decoding == "diffusion":
+        if process.diffuses:
             hidden, estimate, passes, seen = network.predict(move, t, latents, sampler.guidance, where, active)
         else:
             hidden, estimate, passes, seen = network.advance(move, causal, where, cache)

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ccdd.common.errors import require
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Process
 from ccdd.diffusion.tokens import TokenProcess
-from ccdd.errors import require
 from ccdd.sampling.draw import Draws, Score
 from ccdd.sampling.settings import Sampler
 
@@ -208,8 +208,8 @@ def make_rule(sampler: Sampler, process: Process, stops: Sequence[int] = ()) -> 
         not (masks_only and sampler.corrections),
         "corrections needs a model that has seen wrong tokens. Train with noise=gidd or noise=uniform.",
     )
-    if process.decoding != "diffusion":
-        return LeftToRight(stops) if process.decoding == "causal" else AtTheEnd()
+    if not process.diffuses:
+        return LeftToRight(stops) if process.left_to_right else AtTheEnd()
     require(
         sampler.reveal == "ancestral" or (masks_only and not process.schedule.latents_only),
         f"reveal={sampler.reveal} orders the removal of masks, which is not how this model denoises. "

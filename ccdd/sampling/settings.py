@@ -4,12 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-from torch import Tensor
-
-from ccdd.diffusion.latents import Solver
-from ccdd.diffusion.schedule import Schedule
-from ccdd.errors import require
+from ccdd.common.errors import require
+from ccdd.diffusion.settings import Solver
 
 Reveal = Literal[
     "ancestral", "even", "random", "confidence", "margin", "entropy", "block", "remask",
@@ -51,17 +47,3 @@ class Sampler:
         }
         for name, (holds, wanted) in limits.items():
             require(holds, f"{name} is {getattr(self, name)}. It must be {wanted}.")
-
-    def times(self, schedule: Schedule) -> Tensor:
-        """[steps + 1] float64, falling from `start_time` to 0. The network runs at all but the last."""
-        left = torch.linspace(1, 0, self.steps + 1, dtype=torch.float64)
-        # These rules set the token clock themselves, and the two clocks stay paired as in training.
-        if self.time_grid == "tokens" or self.reveal.startswith(("even", "llada", "dream")):
-            require(not schedule.latents_only, "time_grid=tokens needs a token clock, which model=continuous lacks.")
-            start = schedule.token_clock(left.new_tensor(self.start_time))
-            return torch.cat([left.new_tensor([self.start_time]), schedule.time_at(start * left[1:])])
-        if self.time_grid == "cosine":
-            left = (left * math.pi / 2).sin()
-        elif not isinstance(self.time_grid, str):
-            left = left**self.time_grid
-        return self.start_time * left

@@ -11,11 +11,13 @@ import torch
 
 from ccdd.backbones.architecture import IMPORTED_FORMS, Architecture, matched_depth
 from ccdd.callbacks.analysis import Analysis, InContextLearning, Probing
+from ccdd.common.devices import has_bf16
+from ccdd.common.errors import UserError, require
+from ccdd.common.storage import cache_root, human_bytes
+from ccdd.data.corpus import Source
 from ccdd.data.module import TextDataModule
 from ccdd.data.prepare import load_tokenizer
-from ccdd.data.sources import Source
-from ccdd.data.tokenizer import Tokenizer
-from ccdd.devices import has_bf16
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.process import Process
 from ccdd.diffusion.schedule import Schedule
 from ccdd.diffusion.tokens import TokenProcess
@@ -23,14 +25,13 @@ from ccdd.encoders.base import Encoder, LookupEncoder
 from ccdd.encoders.build import build_encoder, restore_encoder
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import ContextualEncoder
-from ccdd.errors import UserError, require
-from ccdd.metrics.likelihood import measures
+from ccdd.models.likelihood import measures
+from ccdd.models.spec import ModelSpec
 from ccdd.modules.base import DiffusionModule, Recipe
 from ccdd.modules.models import MODULES
 from ccdd.puzzles.source import PuzzleSource
 from ccdd.sampling.rules import make_rule
-from ccdd.spec import ModelSpec
-from ccdd.storage import cache_root, human_bytes
+from ccdd.sampling.times import sampling_times
 from ccdd.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -124,7 +125,7 @@ def make_spec(
         "Under model=continuous the bound gives the tokens no weight. Use loss.token_weight=linear or constant.",
     )
     make_rule(settings.sampler, process)  # refuse now what the first validation would
-    settings.sampler.times(schedule)
+    sampling_times(settings.sampler, schedule)
     spec = ModelSpec(
         name=settings.model.name,
         architecture=architecture,

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
-from ccdd.errors import require
+from ccdd.common.errors import require
 
 log = logging.getLogger(__name__)
 

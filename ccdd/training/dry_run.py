@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ccdd.backbones.head import chunk_rows
+from ccdd.common.devices import seconds_for, uses_bf16
+from ccdd.common.storage import human_bytes
 from ccdd.data.batch import Batch
 from ccdd.data.module import TextDataModule
-from ccdd.devices import seconds_for, uses_bf16
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import ContextualEncoder
 from ccdd.modules.base import DiffusionModule
-from ccdd.storage import human_bytes
 from ccdd.training.settings import TrainSettings
 from ccdd.training.trainer import world_size
 

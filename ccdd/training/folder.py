@@ -11,10 +11,10 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from ccdd import history
-from ccdd.checkpoint import BEST, FOLDER, LAST, PREVIOUS, DamagedCheckpoint, read_checkpoint
-from ccdd.errors import UserError, require
-from ccdd.storage import set_aside, write_text
+from ccdd.common import history
+from ccdd.common.errors import UserError, require
+from ccdd.common.storage import set_aside, write_text
+from ccdd.models.checkpoint import BEST, FOLDER, LAST, PREVIOUS, DamagedCheckpoint, read_checkpoint
 from ccdd.training.changes import UNRECORDED, differences
 
 log = logging.getLogger(__name__)

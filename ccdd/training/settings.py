@@ -5,16 +5,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ccdd.backbones.experts import Dispatch
-from ccdd.callbacks.analysis import IclOptions, ProbeOptions
-from ccdd.devices import Precision
-from ccdd.diffusion.objective import LatentWeight, Objective, TokenWeight
-from ccdd.diffusion.process import LatentMasking
-from ccdd.diffusion.schedule import LatentPath
-from ccdd.diffusion.tokens import TokenNoise
-from ccdd.encoders.build import EncoderSettings
-from ccdd.errors import require
-from ccdd.metrics.likelihood import LikelihoodSettings
+from ccdd.backbones.architecture import Dispatch
+from ccdd.common.errors import require
+from ccdd.common.options import Precision
+from ccdd.diffusion.objective import Objective
+from ccdd.diffusion.settings import LatentMasking, LatentPath, LatentWeight, TokenNoise, TokenWeight
+from ccdd.encoders.settings import EncoderSettings
+from ccdd.evaluation.icl.settings import IclOptions
+from ccdd.evaluation.probing.settings import ProbeOptions
+from ccdd.models.settings import LikelihoodSettings
 from ccdd.modules.models import MODULES
 from ccdd.modules.optimizer import OptimizerSettings
 from ccdd.sampling.settings import Sampler

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ccdd.backbones.base import Backbone
-from ccdd.pretrained import LanguageModel
+from ccdd.models.model import LanguageModel
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
-from ccdd.callbacks.analysis import Analysis, Interlude
+from ccdd.callbacks.analysis import Analysis, Wrapper
 from ccdd.callbacks.checkpoints import AtomicIO, Checkpoints
 from ccdd.callbacks.csv_logger import HistoryLogger
 from ccdd.callbacks.ema import EMA
@@ -21,14 +21,14 @@ from ccdd.callbacks.progress import Progress
 from ccdd.callbacks.puzzles import PuzzleAccuracy
 from ccdd.callbacks.samples import Samples
 from ccdd.callbacks.statistics import Statistics
+from ccdd.common.devices import device_name, matmul_rate, uses_bf16
+from ccdd.common.errors import require
+from ccdd.common.storage import fingerprint
 from ccdd.data.module import TextDataModule
-from ccdd.devices import device_name, matmul_rate, uses_bf16
 from ccdd.encoders.cache import LatentCache
-from ccdd.errors import require
+from ccdd.models.held_out import canvases_like, held_out_samples
 from ccdd.modules.base import DiffusionModule
 from ccdd.puzzles.source import PuzzleSource
-from ccdd.sampling.held_out import canvases_like, held_out_samples
-from ccdd.storage import fingerprint
 from ccdd.training.assemble import choose_monitor
 from ccdd.training.folder import RunFolder
 from ccdd.training.settings import TrainerSettings, TrainSettings
@@ -123,7 +123,7 @@ def make_trainer(
 ) -> Trainer:
     chosen, validation, io = settings.trainer, settings.validation, AtomicIO(rotate=folder.last_is_intact)
     monitor = choose_monitor(settings, module.spec, data.source)
-    yardstick = fingerprint(
+    validation_key = fingerprint(
         data.valid.key,
         validation.limit,
         validation.draws,
@@ -133,14 +133,14 @@ def make_trainer(
     )
     statistics = Statistics(settings.log_every, settings.optimizer.max_skips, _peak_flops(chosen, device))
     callbacks: list[Callback] = [statistics, Progress(folder.path)]
-    interludes: list[Interlude] = [statistics.untimed]
+    wrappers: list[Wrapper] = [statistics.untimed]
     if cache is not None:
         callbacks.append(CachedLatents(cache, data))
     if settings.ema:
         callbacks.append(ema := EMA(settings.ema))
-        interludes.append(ema.averaged)
+        wrappers.append(ema.averaged)
     for analysis in analyses:
-        analysis.interludes = interludes
+        analysis.wrappers = wrappers
     callbacks += analyses
     if isinstance(data.source, PuzzleSource):
         prompts = [problem.prompt for problem in data.source.problems("valid")[: validation.limit]]
@@ -149,7 +149,7 @@ def make_trainer(
         examples = held_out_samples(data.valid, data.tokenizer, validation.samples)
         callbacks.append(Samples(folder.path, canvases_like(examples, validation.samples)))
     callbacks.append(
-        Checkpoints(folder.path, io, settings.checkpoint_every, settings.milestone_every, monitor, yardstick)
+        Checkpoints(folder.path, io, settings.checkpoint_every, settings.milestone_every, monitor, validation_key)
     )
 
     plugins: list[Any] = [io]

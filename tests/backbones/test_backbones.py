@@ -8,6 +8,7 @@ from ccdd.backbones.architecture import Architecture, matched_depth
 from ccdd.backbones.build import build_backbone
 from ccdd.backbones.layers import Context, rotary_tables, rotate
 from ccdd.commands.config import read_settings
+from ccdd.diffusion.denoiser import Inputs
 from ccdd.diffusion.likelihood import token_nats
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.objective import Objective
@@ -46,8 +47,8 @@ def test_rotary_positions_are_a_rotation_by_position_times_frequency():
 @pytest.mark.parametrize("name", SHAPES)
 def test_padding_and_other_rows_change_nothing(name):
     model, (tokens, latents, *_) = random_backbone(name, learned_positions=6), inputs()
-    both = model(tokens, latents, HALF, HALF, torch.arange(6) < torch.tensor([[4], [6]]))
-    alone = model(tokens[:1, :4], latents[:1, :4], HALF[:1], HALF[:1])
+    both = model(Inputs(tokens, latents, HALF, HALF, torch.arange(6) < torch.tensor([[4], [6]])))
+    alone = model(Inputs(tokens[:1, :4], latents[:1, :4], HALF[:1], HALF[:1]))
     torch.testing.assert_close(both.hidden[:1, :4], alone.hidden, atol=1e-4, rtol=1e-4)
     if model.latent_dim:
         torch.testing.assert_close(both.latents[:1, :4], alone.latents, atol=1e-4, rtol=1e-4)
@@ -56,10 +57,12 @@ def test_padding_and_other_rows_change_nothing(name):
 @pytest.mark.parametrize("name", ["mdit", "mmdit", "moedit"])
 def test_each_clock_matters_and_no_latent_is_a_zero_latent(name):
     model, (tokens, latents, *_) = random_backbone(name), inputs()
-    base = model(tokens, latents, HALF, HALF, layers=(0, 2))
-    assert not torch.allclose(model(tokens, latents, HALF / 2, HALF).hidden, base.hidden)
-    assert not torch.allclose(model(tokens, latents, HALF, HALF / 2).hidden, base.hidden)
-    assert torch.equal(model(tokens, None, HALF, HALF).hidden, model(tokens, 0 * latents, HALF, HALF).hidden)
+    base = model(Inputs(tokens, latents, HALF, HALF, layers=(0, 2)))
+    assert not torch.allclose(model(Inputs(tokens, latents, HALF / 2, HALF)).hidden, base.hidden)
+    assert not torch.allclose(model(Inputs(tokens, latents, HALF, HALF / 2)).hidden, base.hidden)
+    assert torch.equal(
+        model(Inputs(tokens, None, HALF, HALF)).hidden, model(Inputs(tokens, 0 * latents, HALF, HALF)).hidden
+    )
     streams = ["tokens"] if name == "mdit" else ["tokens", "latents"]
     assert {stream: list(states) for stream, states in base.states.items()} == {stream: [0, 2] for stream in streams}
 
@@ -69,7 +72,7 @@ def accuracy_from_latents(model, steps):
     optimizer, one = torch.optim.Adam(model.parameters(), 0.01), torch.ones(24)
     for _ in range(steps):
         tokens = torch.tensor([0, 1, 3, 4])[torch.randint(4, (24, 4))]
-        hidden = model(blank(24, 4), TABLE[tokens], one, one).hidden.flatten(0, 1)
+        hidden = model(Inputs(blank(24, 4), TABLE[tokens], one, one)).hidden.flatten(0, 1)
         model.head.cross_entropy(hidden, tokens.flatten(), torch.ones(96)).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -119,7 +122,7 @@ def test_activation_checkpointing_changes_no_gradient(name):
     for enabled in (False, True):
         model = random_backbone(name, dropout=0.2)
         model.activation_checkpointing = enabled
-        gradients.append(torch.autograd.grad(model(*inputs()).hidden.square().sum(), model.embedding.weight))
+        gradients.append(torch.autograd.grad(model(Inputs(*inputs())).hidden.square().sum(), model.embedding.weight))
     torch.testing.assert_close(*gradients)
 
 
@@ -127,7 +130,7 @@ def test_activation_checkpointing_changes_no_gradient(name):
 def test_the_flop_count_is_torchs(name):
     model = random_backbone(name, width=64, cond_dim=2)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model(*inputs(64))
+        model(Inputs(*inputs(64)))
     assert model.training_flops(2 * 64, 64, 0) / 3 == pytest.approx(counter.get_total_flops(), rel=0.01)
 
 

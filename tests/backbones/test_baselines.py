@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from ccdd.diffusion.denoiser import Cache
+from ccdd.diffusion.denoiser import Cache, Inputs
 from ccdd.diffusion.likelihood import token_nats
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.objective import Objective
@@ -23,15 +23,15 @@ def baseline(kind, **changes):
 
 def test_a_position_sees_only_the_tokens_before_it():
     model, changed = baseline("ar")[0], TOKENS.index_fill(1, torch.tensor([3]), 0)
-    same = (model(TOKENS, None, ONE, ONE).hidden == model(changed, None, ONE, ONE).hidden).all(-1)
+    same = (model(Inputs(TOKENS, None, ONE, ONE)).hidden == model(Inputs(changed, None, ONE, ONE)).hidden).all(-1)
     assert same.tolist() == [[True] * 4 + [False] * 3] * 2
 
 
 def test_the_key_value_cache_changes_nothing():
     model, cache = baseline("ar")[0], Cache()
-    parts = [model(TOKENS[:, :end], None, ONE, ONE, cache=cache).hidden for end in (3, 4, 6, 7)]
+    parts = [model(Inputs(TOKENS[:, :end], None, ONE, ONE, cache=cache)).hidden for end in (3, 4, 6, 7)]
     assert [part.shape[1] for part in parts] == [3, 1, 2, 1]
-    torch.testing.assert_close(torch.cat(parts, 1), model(TOKENS, None, ONE, ONE).hidden, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(torch.cat(parts, 1), model(Inputs(TOKENS, None, ONE, ONE)).hidden, atol=1e-4, rtol=1e-4)
 
 
 def test_loops_at_test_equal_loops_in_training():

@@ -1,4 +1,3 @@
-import ast
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,7 @@ import torch
 
 from ccdd.commands.config import group_options, read_settings
 from ccdd.commands.main import main
-from ccdd.data.sources import make_source
+from ccdd.data.sources.build import make_source
 from tests.support.runs import ROOT, refusal, sample, stored, train_arguments
 
 
@@ -129,28 +128,3 @@ def test_a_wheel_runs_from_another_folder(trained, tmp_path):
     command = [sys.executable, "-c", code, "sample", "checkpoint=last.ckpt", "trajectory=true", "output_dir=out"]
     output = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout
     assert output.startswith(str(tmp_path / "ccdd/configs")) and (tmp_path / "out/trajectory.html").exists()
-
-
-LAYERS = [
-    ["commands"],
-    ["training"],
-    ["callbacks"],
-    ["evaluation"],
-    ["analysis", "modules"],
-    ["pretrained"],
-    ["adapters"],
-    ["metrics"],
-    ["sampling", "spec"],
-]
-
-
-def test_imports_run_one_way():
-    depth = {name: level for level, names in enumerate(LAYERS) for name in names}
-    for path in (ROOT / "ccdd").rglob("*.py"):
-        part = path.relative_to(ROOT / "ccdd").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom) and part != "__init__":
-                root, *rest = (getattr(node, "module", None) or node.names[0].name).split(".")
-                assert root not in ("hydra", "omegaconf") or part == "commands", path
-                assert root != "lightning" or part not in ("diffusion", "backbones", "sampling"), path
-                assert root != "ccdd" or not rest or depth.get(rest[0], 99) >= depth.get(part, 99), path

@@ -2,8 +2,8 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from ccdd.data.fitting import fit_bpe
-from ccdd.data.sources import make_source
+from ccdd.data.sources.build import make_source
+from ccdd.data.tokenizers.fitting import fit_bpe
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import pytest
 import torch
 import yaml
 
+from ccdd.common.errors import UserError
 from ccdd.data.prepare import prepare
-from ccdd.data.sources import make_source
+from ccdd.data.sources.build import make_source
 from ccdd.data.stream import Stream
-from ccdd.errors import UserError
 
 TRAIN = [f"train {number}" for number in range(60)]
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
+from ccdd.common.errors import UserError
 from ccdd.data.loaders import evaluation_batches, prefetched, training_batches
 from ccdd.data.order import rank_slots, shuffled
 from ccdd.data.prepare import prepare
-from ccdd.data.sources import make_source
-from ccdd.errors import UserError
+from ccdd.data.sources.build import make_source
 
 
 @pytest.fixture

@@ -8,14 +8,15 @@ import pytest
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from ccdd.data import caching, packing, shards
+from ccdd.common.errors import UserError
+from ccdd.data import caching, packing
 from ccdd.data import prepare as preparing
-from ccdd.data.fitting import fit_bpe
 from ccdd.data.prepare import load_tokenizer, prepare
-from ccdd.data.sources import make_source
+from ccdd.data.sources import shards
+from ccdd.data.sources.build import make_source
 from ccdd.data.store import SplitWriter
-from ccdd.data.tokenizer import Tokenizer
-from ccdd.errors import UserError
+from ccdd.data.tokenizers.fitting import fit_bpe
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 
 def text_source(**settings):

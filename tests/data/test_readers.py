@@ -6,9 +6,9 @@ from random import Random
 
 import pytest
 
-from ccdd.data import lines
-from ccdd.data.sources import make_source
-from ccdd.errors import UserError
+from ccdd.common.errors import UserError
+from ccdd.data.sources import lines
+from ccdd.data.sources.build import make_source
 
 DOCUMENTS = ["Café au lait… “hot”", 'He said "no", twice; then left', " indented [MASK]"]
 PLAIN = "\n".join(DOCUMENTS) + "\n"

@@ -6,10 +6,10 @@ from random import Random
 import pytest
 import yaml
 
+from ccdd.common.errors import UserError
 from ccdd.data.prepare import load_tokenizer, prepare
-from ccdd.data.sources import make_source
-from ccdd.data.stories import CAST, FREE, Stories
-from ccdd.errors import UserError
+from ccdd.data.sources.build import make_source
+from ccdd.data.synthetic.stories import CAST, FREE, Stories
 
 STORY = (
     "Once, Sarah stayed behind the garden. A gentle golden pig followed her home. One night she bought a magic ring. "

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from ccdd.data import lines, stream
+from ccdd.common.errors import UserError
+from ccdd.data import stream
 from ccdd.data.module import TextDataModule
-from ccdd.data.sources import make_source
+from ccdd.data.sources import lines
+from ccdd.data.sources.build import make_source
 from ccdd.data.stream import Stream, merge_positions
-from ccdd.errors import UserError
 
 
 @pytest.fixture(autouse=True)

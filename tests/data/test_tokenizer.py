@@ -8,10 +8,10 @@ import tokenizers
 import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from ccdd.data.fitting import fit_bpe, fit_chars
-from ccdd.data.stories import Stories
-from ccdd.data.tokenizer import Tokenizer
-from ccdd.errors import UserError
+from ccdd.common.errors import UserError
+from ccdd.data.synthetic.stories import Stories
+from ccdd.data.tokenizers.fitting import fit_bpe, fit_chars
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 MINILM, ROBERTA, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base", "openai-community/gpt2"
 LITERALS = "[MASK] <mask> [SEP] </s> <|endoftext|> [PAD]"
@@ -150,7 +150,7 @@ def test_chars_refuses_an_unseen_character():
 
 def test_loading_needs_no_heavy_library():
     code = (
-        "import sys, ccdd.data.sources; from ccdd.data.fitting import Tokenizer, fit_chars;"
+        "import sys, ccdd.data.sources; from ccdd.data.tokenizers.fitting import Tokenizer, fit_chars;"
         "Tokenizer.from_state(fit_chars(['a']).state());"
         "assert not {'transformers', 'datasets', 'lightning'} & set(sys.modules)"
     )

@@ -5,15 +5,16 @@ from transformers import AutoModel
 
 from ccdd import UserError
 from ccdd.data.prepare import load_tokenizer, prepare
-from ccdd.data.sources import make_source
-from ccdd.data.tokenizer import Tokenizer
+from ccdd.data.sources.build import make_source
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.encoders import cache as cache_module
 from ccdd.encoders.alignment import align
 from ccdd.encoders.base import LookupEncoder
-from ccdd.encoders.build import EncoderSettings, build_encoder, restore_encoder
+from ccdd.encoders.build import build_encoder, restore_encoder
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import ContextualEncoder
 from ccdd.encoders.projection import principal_components
+from ccdd.encoders.settings import EncoderSettings
 from tests.support.pretrained import save_qwen3
 
 CPU = torch.device("cpu")

@@ -10,13 +10,14 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ccdd
+from ccdd.diffusion.denoiser import Inputs
 from tests.support.runs import ROOT, evaluate, refusal
 
 pytest.importorskip("lm_eval")
 
 
 def harness(folder, draws=4, batch_size=8):
-    from ccdd.evaluation.harness import HarnessModel
+    from ccdd.evaluation.lm_eval.harness import HarnessModel
 
     model = ccdd.load(folder, chat=False, device="cpu")
     return HarnessModel(model, {"steps": 4}, None, draws, 0, batch_size)
@@ -47,7 +48,7 @@ def test_a_causal_models_answers_are_those_of_lm_evals_own_wrapper(gpt2):
 
 @pytest.mark.parametrize("family", ["gpt2", "llada", "modernbert"])
 def test_only_the_greedy_continuation_is_called_greedy(request, family):
-    from ccdd.evaluation.continuations import is_greedy
+    from ccdd.evaluation.lm_eval.continuations import is_greedy
 
     wrapper = harness(request.getfixturevalue(family))
     model = wrapper.model
@@ -64,7 +65,7 @@ def test_a_diffusion_models_likelihood_averages_both_orders_whatever_the_batch(l
     context, (a, b) = tokenizer.encode("The cat"), tokenizer.encode("zq")
 
     def log_p(pair, place, token):
-        hidden = model(torch.tensor([context + pair]), None, torch.ones(1), torch.ones(1)).hidden[:, place - 2]
+        hidden = model(Inputs(torch.tensor([context + pair]), None, torch.ones(1), torch.ones(1))).hidden[:, place - 2]
         return float(next(model.head.logits(hidden))[1].log_softmax(1)[0, token])
 
     expected = (
@@ -117,7 +118,7 @@ def test_our_script_does_not_hide_hugging_faces_evaluate():
 
 
 def test_neither_the_batch_nor_a_later_document_changes_an_answer(trained):
-    from ccdd.evaluation.continuations import Continuation, is_greedy
+    from ccdd.evaluation.lm_eval.continuations import Continuation, is_greedy
 
     wrapper, clocks = harness(trained), []
     model = wrapper.model

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import ccdd
-from ccdd.analysis.solving import Answer, Lesson, few_shot_opening
 from ccdd.backbones.base import Backbone
-from ccdd.data.sources import make_source
+from ccdd.common.history import read_history
+from ccdd.data.sources.build import make_source
 from ccdd.evaluation import puzzles
-from ccdd.history import read_history
+from ccdd.evaluation.puzzles.solving import Answer, FewShotExamples, few_shot_opening
 from ccdd.puzzles.base import Problem
 from tests.support.runs import evaluate, launch, refusal, stored, train
 
@@ -119,10 +119,10 @@ def test_baselines_train_sharded_with_the_callback(tmp_path, name):
 
 
 def test_an_outside_model_gets_the_examples_as_lines_or_as_turns(llama):
-    lesson = Lesson("Do.", [Problem("1", "2")], 4)
+    few_shot = FewShotExamples("Do.", [Problem("1", "2")], 4)
     plain, chat = (ccdd.load(llama, chat=choice) for choice in (False, True))
-    assert few_shot_opening(plain, lesson, "3").given[0].text == "Do.\n\nProblem: 1\nAnswer: 2\n\nProblem: 3\nAnswer:"
-    turns = chat.chat.loaded.decode(few_shot_opening(chat, lesson, "3").tokens)
+    assert few_shot_opening(plain, few_shot, "3").given[0].text == "Do.\n\nProblem: 1\nAnswer: 2\n\nProblem: 3\nAnswer:"
+    turns = chat.chat.loaded.decode(few_shot_opening(chat, few_shot, "3").tokens)
     assert turns == "<s>user\nDo.\n\n1<|eot_id|>assistant\n2<|eot_id|>user\n3<|eot_id|>assistant\n"
 
 

@@ -8,11 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ccdd import UserError
-from ccdd.data.stories import Stories
+from ccdd.common.history import read_history
+from ccdd.data.synthetic.stories import Stories
 from ccdd.evaluation.curves import speedup
-from ccdd.evaluation.judge import Judge
-from ccdd.history import read_history
-from ccdd.pretrained import LanguageModel
+from ccdd.evaluation.sweep.judge import Judge
+from ccdd.models.model import LanguageModel
 from tests.support.runs import evaluate, refusal, sample, train
 
 CPU = torch.device("cpu")

@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from ccdd.errors import UserError
+from ccdd.common.errors import UserError
 from ccdd.puzzles.base import load_puzzle
 from ccdd.puzzles.files import read_problems
 

@@ -6,11 +6,11 @@ from random import Random
 import numpy as np
 import pytest
 
+from ccdd.common.storage import fingerprint
 from ccdd.puzzles import grade
 from ccdd.puzzles.base import load_puzzle
 from ccdd.puzzles.countdown import TEST_TARGETS, solve
 from ccdd.puzzles.files import read_problems
-from ccdd.storage import fingerprint
 
 
 def draw(name, size, count, seed=0):

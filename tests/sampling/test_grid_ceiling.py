@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ccdd.data.grids import all_grids
+from ccdd.data.synthetic.grids import all_grids
 from ccdd.diffusion.denoiser import Denoised
 from tests.support.models import VOCAB, ExactDenoiser, blank, last_step, make_process
 
@@ -17,7 +17,8 @@ def agreement(tokens):
 
 
 class PerfectMDLM(ExactDenoiser):
-    def __call__(self, tokens, *clocks, **unused):
+    def __call__(self, inputs):
+        tokens = inputs.tokens
         matches = agreement(tokens)
         counts = (matches == matches.amax(1, keepdim=True)).float() @ CELLS
         return Denoised(counts.view(-1, 16, VOCAB).clamp(min=1e-30).log())

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from ccdd import UserError
+from ccdd.diffusion.denoiser import Inputs
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.schedule import Schedule
 from ccdd.sampling.draw import sampling_probabilities
 from ccdd.sampling.loop import denoise
 from ccdd.sampling.settings import Reveal, Sampler
+from ccdd.sampling.times import sampling_times
 from tests.support.models import (
     CHANCES,
     MASK,
@@ -87,7 +89,7 @@ def test_blocks_are_finished_from_the_left():
 def test_scored_rules_reveal_their_best_position_first(reveal):
     model, process = random_backbone("mdlm", learned_positions=8), make_process()
     one = torch.ones(1)
-    chances = next(model.head.logits(model(blank(1, 8), None, one, one).hidden[0]))[1].softmax(-1)
+    chances = next(model.head.logits(model(Inputs(blank(1, 8), None, one, one)).hidden[0]))[1].softmax(-1)
     top = chances.topk(2).values
     scores = {"confidence": top[:, 0], "margin": top[:, 0] - top[:, 1], "entropy": chances.xlogy(chances).sum(1)}[
         reveal
@@ -143,7 +145,7 @@ def test_guidance_mixes_the_logits(guidance):
     model, one = random_backbone("mmdit"), torch.ones(2)
     latents = Noise(torch.arange(2), ("test",)).normal("latent", 6, 2)
     with_latent, without = (
-        (model(blank(2, 6), z, one, one).hidden @ model.head.weight.T + model.head.bias)[..., [0, 1, 3, 4]]
+        (model(Inputs(blank(2, 6), z, one, one)).hidden @ model.head.weight.T + model.head.bias)[..., [0, 1, 3, 4]]
         for z in (latents, None)
     )
     step = last_step(model, make_process(), blank(2, 6), steps=1, guidance=guidance, temperature=0)
@@ -151,7 +153,7 @@ def test_guidance_mixes_the_logits(guidance):
         step.confidence.float(), (guidance * with_latent + (1 - guidance) * without).softmax(-1).amax(-1)
     )
     if guidance:  # the estimate comes from the pass that saw the latent
-        torch.testing.assert_close(step.latents, model(blank(2, 6), latents, one, one).latents)
+        torch.testing.assert_close(step.latents, model(Inputs(blank(2, 6), latents, one, one)).latents)
 
 
 @pytest.mark.parametrize(
@@ -187,11 +189,11 @@ def test_self_correction_mends_samples_and_leaves_right_ones_alone():
 
 
 def test_time_grids():
-    assert Sampler(4).times(Schedule()).tolist() == [1, 0.75, 0.5, 0.25, 0]
-    assert Sampler(2, time_grid=2.0, start_time=0.8).times(Schedule()).tolist() == [0.8, 0.2, 0]
-    assert Sampler(2, time_grid="cosine").times(Schedule()).tolist() == pytest.approx([1, 0.5**0.5, 0])
+    assert sampling_times(Sampler(4), Schedule()).tolist() == [1, 0.75, 0.5, 0.25, 0]
+    assert sampling_times(Sampler(2, time_grid=2.0, start_time=0.8), Schedule()).tolist() == [0.8, 0.2, 0]
+    assert sampling_times(Sampler(2, time_grid="cosine"), Schedule()).tolist() == pytest.approx([1, 0.5**0.5, 0])
     schedule = Schedule(lag=8)
-    assert schedule.token_clock(Sampler(4, time_grid="tokens").times(schedule)).tolist() == pytest.approx(
+    assert schedule.token_clock(sampling_times(Sampler(4, time_grid="tokens"), schedule)).tolist() == pytest.approx(
         [1, 0.75, 0.5, 0.25, 0]
     )
 

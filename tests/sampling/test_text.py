@@ -3,7 +3,7 @@
 import pytest
 
 import ccdd
-from ccdd.data.tokenizer import Tokenizer
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.sampling.canvas import Canvas
 from tests.support.runs import train
 

@@ -45,7 +45,8 @@ class ExactDenoiser:
         self.head.weight[:VOCAB] = torch.eye(VOCAB)
         self.rows = 0
 
-    def __call__(self, tokens, latents, token_clock, latent_clock, attention_mask=None, estimate=None, layers=()):
+    def __call__(self, inputs):
+        tokens, latents, token_clock, latent_clock = inputs[:4]
         self.rows += len(tokens)
         noisy, m = tokens[:, None], token_clock.double()[:, None, None]
         evidence = self.process.tokens.probability(noisy, (noisy == TEXTS).double(), m).clamp(min=1e-40).log()

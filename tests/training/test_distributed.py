@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ccdd.history import read_history
+from ccdd.common.history import read_history
 from tests.support.runs import (
     LOOPBACK,
     ROOT,

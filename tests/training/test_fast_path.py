@@ -9,12 +9,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ccdd.backbones.dense import Dense
 from ccdd.commands.config import read_settings
+from ccdd.common.options import validated
 from ccdd.data.batch import Batch
 from ccdd.encoders.build import restore_encoder
-from ccdd.pretrained import Model
+from ccdd.models.model import Model
 from ccdd.training.assemble import make_module, untrained_spec
 from ccdd.training.settings import TrainSettings
-from ccdd.validation import validated
 from tests.support.runs import SMALL, evaluate
 
 MODELS = ["mdlm", "mdit", "mmdit", "moedit", "gidd", "ar", "looped"]
@@ -51,8 +51,8 @@ def gradients(module, data, bf16=False):
 def test_counting_ahead_and_the_dense_baseline_change_no_gradient(name):
     module = make(name)
     expected = gradients(module, batch())
-    torch.testing.assert_close(gradients(module, module.counted(batch())), expected)
-    parts = module.counted(batch()).split(4)
+    torch.testing.assert_close(gradients(module, module.with_head_rows(batch())), expected)
+    parts = module.with_head_rows(batch()).split(4)
     torch.testing.assert_close(sum(gradients(module, part) for part in parts), expected)
     module.denoiser = Dense(module.denoiser)
     torch.testing.assert_close(gradients(module, batch()), expected)
@@ -81,7 +81,7 @@ def test_a_step_never_reads_a_value_back(name, dispatch):
     """Fake tensors have shapes and no values, so whatever would wait for a GPU fails on them."""
     module, data = make(name), batch()
     module.denoiser.tune(dispatch, compile=False)
-    counted = module.counted(data)
+    counted = module.with_head_rows(data)
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         fake = counted._map(mode.from_tensor)
         assert gradients(module, fake, bf16=True).shape == (1 + sum(w.numel() for w in module.parameters()),)
@@ -94,7 +94,7 @@ def test_compiled_steps_have_no_graph_break_and_do_not_recompile(name, bf16):
     torch.compiler.reset()
     module, counter = make(name, "size.depth=3"), CompileCounterWithBackend("aot_eager")
     module.denoiser.tune("grouped", compile=False)
-    batches = [module.counted(batch(step)) for step in range(6)]
+    batches = [module.with_head_rows(batch(step)) for step in range(6)]
     assert len({-(-sum(data.head_rows) // 64) for data in batches}) > 1
     expected = gradients(module, batches[-1], bf16)
     module.denoiser.tune("grouped", compile=True, backend=counter)

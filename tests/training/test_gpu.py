@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import ccdd
+from ccdd.common.history import read_history
 from ccdd.diffusion.noise import Noise
-from ccdd.history import read_history
 from tests.support.runs import assert_same_state, evaluate, launch, stored, train
 from tests.training.test_fast_path import batch, make
 
@@ -49,7 +49,7 @@ def test_a_steady_step_neither_waits_for_the_device_nor_recompiles(model):
     module.tune(device, bf16=True)
 
     def loss(step):
-        data = module.counted(batch(step)).pin_memory().to(device, non_blocking=True)
+        data = module.with_head_rows(batch(step)).pin_memory().to(device, non_blocking=True)
         with torch.autocast("cuda", torch.bfloat16):
             total = module.spec.objective.total(module.losses(data), 384, 384)
         total.backward()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from ccdd.history import read_history
+from ccdd.common.history import read_history
 from ccdd.modules.base import DiffusionModule
 from tests.support.runs import assert_same_state, launch, refusal, stored, train, train_arguments
 

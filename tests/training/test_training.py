@@ -9,9 +9,9 @@ import torch
 import ccdd
 from ccdd.commands.config import group_options, read_settings
 from ccdd.commands.main import main
+from ccdd.common.history import read_history
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import ContextualEncoder
-from ccdd.history import read_history
 from ccdd.modules.optimizer import OptimizerSettings
 from tests.support.runs import assert_same_state, evaluate, refusal, sample, stored, train
 

@@ -1,1 +1,0 @@
-"""Models from anywhere, behind the one denoiser interface. docs/outside-models.md lists them."""

@@ -1,0 +1,82 @@
+"""Which device to use, and in what precision."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import get_args
+
+import torch
+
+from ccdd.common.errors import UserError, require
+from ccdd.common.options import Precision
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """`auto` is CUDA if there is one, else the CPU. Apple's MPS lacks the float64 that draws and bounds need."""
+    try:
+        device = torch.device({"auto": "cuda" if torch.cuda.is_available() else "cpu", "gpu": "cuda"}.get(name, name))
+    except RuntimeError:
+        raise UserError(f"{name!r} is not a device. Use auto, cpu, cuda or cuda:N.") from None
+    require(device.type in ("cpu", "cuda"), f"{name!r} is not supported. Use auto, cpu, cuda or cuda:N.")
+    found = device.type == "cpu" or (device.index or 0) < torch.cuda.device_count()
+    require(found, f"{name} was asked for, but torch sees {torch.cuda.device_count()} CUDA devices. Use auto or cpu.")
+    return device
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def has_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def uses_bf16(precision: Precision, device: torch.device) -> bool:
+    require(precision in get_args(Precision), f"precision is {precision!r}. Use auto, bf16-mixed or 32-true.")
+    return has_bf16(device) if precision == "auto" else precision == "bf16-mixed"
+
+
+def seconds_for(work: Callable[[], object], device: torch.device, repeats: int = 3) -> float:
+    """The shortest of a few runs."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype, cpu_size: int = 512) -> float:
+    """Floating-point operations a second in a large matrix product."""
+    size = 8192 if device.type == "cuda" else cpu_size
+    # Random values, since a GPU at its power limit multiplies constant ones faster.
+    matrix = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0))
+    return 2 * size**3 / seconds_for(lambda: matrix @ matrix, device, repeats=5)
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """Bytes since the last call: a GPU's tensors, or on Linux this whole process."""
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return peak
+    try:
+        found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return None
+    return int(found[1]) * 1024 if found else None
+
+
+def process_device(kind: torch.device, chosen: object = None) -> torch.device:
+    """This process's own device, before Lightning has set it. `chosen` may be a list of GPU indices."""
+    if kind.type == "cpu":
+        return kind
+    rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    return torch.device(
+        "cuda", (chosen[rank % len(chosen)] if isinstance(chosen, list) else rank) % torch.cuda.device_count()
+    )

@@ -1,0 +1,34 @@
+"""Checks plain settings against a dataclass's annotations."""
+
+from typing import Any, Literal, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from ccdd.common.errors import UserError
+
+Record = TypeVar("Record")
+Precision = Literal["auto", "32-true", "bf16-mixed", 32]
+
+
+def validated(kind: type[Record], values: dict[str, Any], prefix: str = "") -> Record:
+    """An instance of `kind`, or a UserError that names the first bad option."""
+    try:
+        return TypeAdapter(kind).validate_python(values, extra="forbid")
+    except ValidationError as error:
+        problems = [(_locate(values, problem["loc"]), problem) for problem in error.errors()]
+    (key, value), problem = problems[0]
+    if problem["type"] == "unexpected_keyword_argument":
+        raise UserError(f"There is no option {prefix}{key}. `--help` lists the options.")
+    wanted = dict.fromkeys(p["msg"].removeprefix("Input should be ") for (other, _), p in problems if other == key)
+    shown = "null" if value is None else repr(value)
+    raise UserError(f"{prefix}{key} is {shown}. It should be {', or '.join(wanted)}.")
+
+
+def _locate(values: Any, location: tuple[int | str, ...]) -> tuple[str, Any]:
+    """The dotted key and its value, without the union members that pydantic puts into a location."""
+    keys = []
+    for part in location:
+        if isinstance(values, dict) and part in values:
+            keys.append(str(part))
+            values = values[part]
+    return ".".join(keys), values

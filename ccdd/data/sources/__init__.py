@@ -1,0 +1,1 @@
+"""Text from the user's files and from the hub."""

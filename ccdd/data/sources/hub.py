@@ -1,0 +1,149 @@
+"""Data sets of the Hugging Face hub, and folders in its layout.
+
+`datasets` says which files make up a split. They are read where they lie, so only what is needed is fetched, and the
+tokens are the one copy on disk.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.registry import register
+from ccdd.common.storage import fingerprint, write_text
+from ccdd.data.caching import file_digest, locked, read_json
+from ccdd.data.corpus import Anchor, Record, SplitName
+from ccdd.data.sources.readers import read_parquet
+from ccdd.data.sources.shards import Shard, ShardedSource
+
+logger = logging.getLogger(__name__)
+
+# A split's files, each with its version on the hub, and how many parts `datasets` reads it in (None for Parquet).
+Listing = dict[str, Any]
+
+
+@register("source", "hub")
+@dataclass
+class HubSource(ShardedSource):
+    kind = "hub"
+
+    name: str = ""
+    config: str | None = None
+    revision: str | None = None
+    train_split: str = "train"
+    valid_split: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.name, "data=hub needs a data set. Set data.name to a hub id such as namespace/name, or a folder.")
+        require(
+            self.valid_split != self.train_split,
+            f"data.valid_split and data.train_split are both {self.train_split!r}. "
+            "Name another split, or set data.valid_split=null to hold out the end of this one.",
+        )
+        if os.path.isdir(os.path.expanduser(self.name)):
+            self.name = os.path.abspath(os.path.expanduser(self.name))
+
+    @property
+    def has_validation(self) -> bool:
+        return self.valid_split is not None
+
+    def describe(self, split: SplitName) -> str:
+        config = f" ({self.config})" if self.config else ""
+        revision = f" at {self.revision}" if self.revision else ""
+        return f"{self.name}{config}{revision}, split {self._split_name(split)}"
+
+    def given_shards(self, split: SplitName, cache: Path) -> list[Shard]:
+        name = self._split_name(split)
+        listing = self._listing(split, cache)
+        files = listing["files"]
+        if listing["parts"] is None:
+            return [
+                Shard(partial(self._identify, [file], None, cache), partial(self._read_parquet, file[0]))
+                for file in files
+            ]
+        return [
+            Shard(partial(self._identify, files, part, cache), partial(self._read_part, name, part))
+            for part in range(listing["parts"])
+        ]
+
+    def _split_name(self, split: SplitName) -> str:
+        return self.valid_split if split == "valid" and self.valid_split else self.train_split
+
+    def _identify(self, files: list[list[Any]], part: int | None, cache: Path, quick: bool) -> Any:
+        versions = [file if "://" in file[0] else file_digest(Path(file[0]), cache, quick) for file in files]
+        return [versions, asdict(self.columns), None if part is None else [part, self.config]]
+
+    @contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # the hub, HTTP and parser errors share no base class
+            raise UserError(
+                f"Cannot read {what}: {first_line(error)}\nCheck data.name, data.config and data.revision, and that "
+                "this machine reaches the hub. data.name also takes a folder that holds a copy."
+            ) from error
+
+    @cached_property
+    def _builder(self) -> Any:
+        from datasets import load_dataset_builder
+
+        with self._reading(f"the data set {self.name}"):
+            builder = load_dataset_builder(self.name, self.config, revision=self.revision)
+            if not builder.config.data_files:
+                raise FileNotFoundError("its files cannot be listed")
+        return builder
+
+    def _listing(self, split: SplitName, cache: Path) -> Listing:
+        """The hub's answer, or its last one, so that a node without a connection finds text prepared earlier."""
+        name = self._split_name(split)
+        memo = cache / "hub" / f"{fingerprint(self.name, self.config, self.revision, name)}.json"
+        local = os.path.isabs(self.name)
+        try:
+            splits = self._builder.config.data_files
+        except UserError:
+            if local or (known := read_json(memo)) is None:
+                raise
+            logger.warning("Cannot reach %s, so the version that was last seen is used", self.name)
+            return known
+        require(
+            name in splits,
+            f"{self.name} has no split {name!r}. Set data.{split}_split to one of: {', '.join(map(str, splits))}.",
+        )
+        files = splits[name]
+        parts = None
+        if self._builder.name != "parquet" or self._builder.config.filters is not None:
+            with self._reading(self.describe(split)):
+                parts = self._builder.as_streaming_dataset(name).num_shards
+        versions = [list(version) for version in files.origin_metadata]
+        listing = {"files": [[url, version] for url, version in zip(files, versions, strict=True)], "parts": parts}
+        if not local and listing != read_json(memo):
+            with suppress(UserError), locked(memo):  # a read-only cache costs only the fallback
+                write_text(memo, json.dumps(listing))
+        return listing
+
+    def _read_parquet(self, url: str, start: Anchor) -> Iterator[Record]:
+        """Read directly, because a row group is a place to resume from."""
+        from datasets.utils.file_utils import xopen  # adds the user's token, and retries
+
+        with self._reading(url), xopen(url, "rb") as file:
+            yield from read_parquet(file, url, self.columns, start)
+
+    def _read_part(self, split: str, part: int, start: Anchor) -> Iterator[Record]:
+        """Any other format. Its only anchor is the start of the part."""
+        where = f"{self.name}, split {split}, part {part + 1}"
+        with self._reading(where):
+            rows = self._builder.as_streaming_dataset(split)
+            for number, row in enumerate(rows.shard(rows.num_shards, part)):
+                values = list(row.values())
+                chosen = [values[index] for index in self.columns.find(list(row), where)]
+                if record := self.columns.record(chosen, f"{where}, row {number + 1}", number, start):
+                    yield record

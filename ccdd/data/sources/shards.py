@@ -1,0 +1,200 @@
+"""Sources whose text lies in a list of files, and the validation part that is cut from their end."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+from math import ceil
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from ccdd.common.errors import require
+from ccdd.common.storage import fingerprint
+from ccdd.data.caching import remember
+from ccdd.data.corpus import Amount, Anchor, Corpus, Count, Layout, Record, Source, SplitName
+from ccdd.data.sources.columns import Columns
+
+MOST_HELD_OUT = 10_000_000  # characters, when data.holdout is a share
+SHORT_DOCUMENT = 1_000  # characters
+
+
+class Cut(NamedTuple):
+    """The first held-out character of a shard."""
+
+    number: int
+    character: int
+    anchor: Anchor
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A file of records."""
+
+    identify: Callable[[bool], Any]  # JSON values that follow its records; passed True, it may skim a large file
+    reader: Callable[[Anchor], Iterator[Record]]
+    before: Cut | None = None  # where its training text ends
+    after: Cut | None = None  # where its validation text starts
+
+    def identity(self, quick: bool = False) -> Any:
+        return [self.identify(quick), self.before and self.before[:2], self.after and self.after[:2]]
+
+    def read(self, start: Anchor | None = None) -> Iterator[Record]:
+        for record in self.reader(start or (self.after.anchor if self.after else Anchor())):
+            if self.before and record.number >= self.before.number:
+                if (text := record.text[: self.before.character]).strip():
+                    yield record._replace(text=text)
+                return
+            if not self.after or record.number > self.after.number:
+                yield record
+            elif record.number == self.after.number:
+                yield record._replace(text=record.text[self.after.character :])
+
+
+def _length(record: Record) -> int:
+    return len(record.text) + len(record.prompt or "")
+
+
+def _measure(shard: Shard) -> dict[str, int]:
+    documents = characters = 0
+    for record in shard.read():
+        documents += 1
+        characters += _length(record)
+    return {"documents": documents, "characters": characters}
+
+
+def _cut_at_document(shard: Shard, kept: int) -> Cut:
+    record = next(islice(shard.read(), kept, None))
+    return Cut(record.number, 0, record.anchor)
+
+
+def _cut_at_character(shard: Shard, kept: int, held: int, opens_corpus: bool) -> Cut:
+    """Before the document that holds character `kept`, or inside it if giving it up whole would cost too much."""
+    records = shard.read()
+    record = next(records)
+    while kept >= _length(record):
+        kept -= _length(record)
+        record, opens_corpus = next(records), False
+    if record.prompt is not None:
+        record = next(records, record) if opens_corpus else record
+    elif opens_corpus or len(record.text) > max(held, SHORT_DOCUMENT):
+        text = record.text
+        kept = min(kept, len(text.rstrip()) - 1)
+        window = max(0, kept - SHORT_DOCUMENT)
+        spaces = [space.start() for space in re.finditer(r"(?<=\S)\s", text[window : kept + 1])]
+        return Cut(record.number, window + spaces[-1] if spaces else kept, record.anchor)
+    return Cut(record.number, 0, record.anchor)
+
+
+def hold_out(shards: list[Shard], amount: float, description: str, cache: Path) -> tuple[list[Shard], list[Shard]]:
+    """Training and validation shards. The latter are the last `amount` documents, or that share of the characters.
+
+    Shards are measured from the last backwards, and no further than the answer needs.
+    """
+    unit = "documents" if amount >= 1 else "characters"
+    enough = amount + 1 if amount >= 1 else MOST_HELD_OUT / amount
+    sizes: list[int] = []
+    total = 0
+    while len(sizes) < len(shards) and total < enough:
+        shard = shards[-1 - len(sizes)]
+        sizes.append(remember(cache / "holdout", shard.identity(), partial(_measure, shard))[unit])
+        total += sizes[-1]
+    require(total, f"There is no text in {description}: it is empty. Give training data that holds text.")
+    held = int(amount) if amount >= 1 else min(ceil(round(amount * total, 6)), MOST_HELD_OUT)
+    require(
+        held < total,
+        f"data.holdout={amount} would hold out all {total} {unit} of {description}. "
+        "Lower data.holdout, add text, or give validation data of its own.",
+    )
+    back = later = 0
+    while later + sizes[back] < held:
+        later += sizes[back]
+        back += 1
+    place, kept = len(shards) - 1 - back, later + sizes[back] - held
+    shard, opens_corpus = shards[place], later + sizes[back] == total
+    number, character, anchor = remember(
+        cache / "holdout",
+        [shard.identity(), unit, kept, held, opens_corpus],
+        lambda: _cut_at_document(shard, kept) if amount >= 1 else _cut_at_character(shard, kept, held, opens_corpus),
+    )
+    cut = Cut(number, character, Anchor(*anchor))
+    return [*shards[:place], replace(shard, before=cut)], [replace(shard, after=cut), *shards[place + 1 :]]
+
+
+@dataclass
+class ShardedSource(Source):
+    """The options that the user's files and hub data sets share."""
+
+    column: str | None = None
+    prompt_column: str | None = None
+    response_column: str | None = None
+    overlong: Literal["refuse", "skip"] = "refuse"
+    holdout: Amount = 0.05
+    max_record_bytes: Count = 2**24
+    streaming: bool = False
+    lanes: Count = 16
+    streaming_valid_documents: Count = 1_000_000
+
+    def __post_init__(self) -> None:
+        require(
+            (self.prompt_column is None) == (self.response_column is None),
+            "Pairs need both data.prompt_column and data.response_column. Set both, or neither.",
+        )
+        require(
+            not self.streaming or self.layout == "packed",
+            "Prompt and response pairs cannot be streamed. Set data.streaming=false.",
+        )
+        require(
+            self.holdout < 1 or self.holdout == int(self.holdout),
+            f"data.holdout cannot be {self.holdout}. Give a share below 1, or a whole number of documents.",
+        )
+        if self.holdout >= 1:
+            self.holdout = int(self.holdout)
+
+    @property
+    def layout(self) -> Layout:
+        return "packed" if self.prompt_column is None else "pairs"
+
+    @cached_property
+    def columns(self) -> Columns:
+        if self.prompt_column is None or self.response_column is None:
+            return Columns({"column": self.column or "text"}, self.max_record_bytes)
+        names = {"prompt_column": self.prompt_column, "response_column": self.response_column}
+        return Columns(names, self.max_record_bytes)
+
+    @property
+    def skips_overlong(self) -> bool:
+        return self.layout == "pairs" and self.overlong == "skip"
+
+    @property
+    @abstractmethod
+    def has_validation(self) -> bool:
+        """Whether validation text is given. If not, it is cut from the training text."""
+
+    @abstractmethod
+    def describe(self, split: SplitName) -> str: ...
+
+    @abstractmethod
+    def given_shards(self, split: SplitName, cache: Path) -> list[Shard]:
+        """The files that the settings name for a split, before anything is held out."""
+
+    def shards(self, split: SplitName, cache: Path) -> list[Shard]:
+        if self.has_validation:
+            return self.given_shards(split, cache)
+        train, valid = hold_out(self.given_shards("train", cache), self.holdout, self.describe("train"), cache)
+        return train if split == "train" else valid
+
+    def corpus(self, split: SplitName, seq_len: int, cache: Path) -> Corpus:
+        shards = self.shards(split, cache)
+        limit = self.streaming_valid_documents if self.streaming and split == "valid" else None
+        quick = self.streaming and split == "train"
+        notes: dict[str, Any] = {"holdout": None if self.has_validation else self.holdout}
+        if limit is not None:
+            notes["document_limit"] = limit
+        return Corpus(
+            self.describe(split if self.has_validation else "train"),
+            [fingerprint([shard.identity(quick) for shard in shards]), limit],
+            lambda: islice((record for shard in shards for record in shard.read()), limit),
+            notes,
+        )

@@ -1,0 +1,1 @@
+"""Pretrained tokenizers, and those fitted on the training text."""

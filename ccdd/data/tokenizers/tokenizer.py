@@ -1,0 +1,215 @@
+"""Text to ids and back, with the special ids that diffusion needs."""
+
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.storage import fingerprint
+
+
+def load_transformers_tokenizer(name: str, revision: str | None, fix: str, kind: str = "AutoTokenizer") -> Any:
+    """`kind` names a class of transformers, and `fix` ends each error message."""
+    import transformers
+
+    location = str(Path(name).expanduser()) if name.startswith("~") else name
+    try:
+        loaded = getattr(transformers, kind).from_pretrained(location, revision=revision, trust_remote_code=False)
+    except Exception as error:  # the hub, HTTP and parser errors share no base class
+        raise UserError(f"Cannot load the tokenizer of '{name}': {first_line(error)}\n{fix}") from error
+    require(hasattr(loaded, "backend_tokenizer"), f"The tokenizer of '{name}' has no tokenizer.json form. {fix}")
+    # From a folder without tokenizer files, transformers builds a vocabulary of special tokens alone.
+    require(len(loaded) > len(loaded.get_added_vocab()), f"'{name}' holds no tokenizer files. {fix}")
+    return loaded
+
+
+class Tokenizer:
+    """A `tokenizers.Tokenizer` that adds nothing to a text and never finds a special token in one.
+
+    A mask or end-of-text id that is not given is appended to the vocabulary, in that order. `reserved` lists further
+    special ids. A `closed` tokenizer has one token for each character, and refuses every other character.
+    """
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        name: str,
+        *,
+        mask_id: int | None = None,
+        eos_id: int | None = None,
+        pad_id: int | None = None,
+        unk_id: int | None = None,
+        reserved: Iterable[int] = (),
+        closed: bool = False,
+    ) -> None:
+        spec = json.loads(backend.to_str())
+        spec.update(truncation=None, padding=None, post_processor=None)
+        if spec["model"].get("dropout"):
+            spec["model"]["dropout"] = None
+        self.name = name
+        self._spec = json.dumps(spec)
+        self._backend = backend
+        self._vocabulary = backend.get_vocab(with_added_tokens=True)
+        self._closed = closed
+        decoder = spec["decoder"] or {}
+        self._continuation = decoder["prefix"] if decoder.get("type") == "WordPiece" else ""
+
+        size = self._known = max(self._vocabulary.values()) + 1
+        if mask_id is None:
+            mask_id = size
+        size = max(size, mask_id + 1)
+        if eos_id is None:
+            eos_id = size
+        if unk_id is None:
+            unk_id = spec["model"].get("unk_id", self._vocabulary.get(spec["model"].get("unk_token")))
+        self.vocab_size: int = max(size, eos_id + 1)
+        self.mask_id: int = mask_id
+        self.eos_id: int = eos_id
+        self.ends: tuple[int, ...] = (eos_id,)  # what ends a text; a chat model has more, such as its end of turn
+        self.pad_id: int = eos_id if pad_id is None else pad_id
+        # GPT-2 names its end-of-text token as the unknown one, which its byte-level model never needs.
+        self.unk_id: int | None = None if unk_id in (mask_id, eos_id) else unk_id
+        flagged = (token["id"] for token in spec["added_tokens"] if token["special"])
+        named = (self.mask_id, self.eos_id, self.pad_id, self.unk_id)
+        self._reserved = frozenset(token for token in (*reserved, *flagged, *named) if token is not None)
+
+    @classmethod
+    def from_pretrained(cls, name: str, revision: str | None = None) -> "Tokenizer":
+        """The tokenizer of a hub id or a folder. Loads no weights and runs no remote code."""
+        fix = "Give a hub id that this machine can reach, a folder saved with save_pretrained, 'bpe' or 'chars'."
+        return cls.from_transformers(load_transformers_tokenizer(name, revision, fix), name)
+
+    @classmethod
+    def from_transformers(cls, loaded: Any, name: str, mask_id: int | None = None) -> "Tokenizer":
+        return cls(
+            loaded.backend_tokenizer,
+            name,
+            mask_id=loaded.mask_token_id if mask_id is None else mask_id,
+            eos_id=loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id,
+            pad_id=loaded.pad_token_id,
+            unk_id=loaded.unk_token_id,
+            reserved=loaded.all_special_ids,
+        )
+
+    def state(self) -> dict[str, Any]:
+        """Plain values from which `from_state` rebuilds this tokenizer."""
+        return {
+            "backend": self._spec,
+            "name": self.name,
+            "mask_id": self.mask_id,
+            "eos_id": self.eos_id,
+            "pad_id": self.pad_id,
+            "unk_id": self.unk_id,
+            "reserved": sorted(self._reserved),
+            "closed": self._closed,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Tokenizer":
+        values = dict(state)
+        return cls(tokenizers.Tokenizer.from_str(values.pop("backend")), **values)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers whose ids mean the same, whether or not the mask has a spelling."""
+        spelled = {token: number for token, number in self._vocabulary.items() if number != self.mask_id}
+        return fingerprint(spelled, self.mask_id, self.eos_id)
+
+    @cached_property
+    def rules_fingerprint(self) -> str:
+        """Equal for two tokenizers that also normalize and split a text in the same way."""
+        return fingerprint({**self.state(), "name": None})
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0].ids
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and the span of characters behind each."""
+        encoding = self.encode_batch([text])[0]
+        return encoding.ids, encoding.offsets
+
+    def encode_batch(self, texts: list[str]) -> list[tokenizers.Encoding]:
+        """Releases the interpreter lock, so threads can share the work."""
+        if self._closed and (unknown := set("".join(texts)) - self._vocabulary.keys()):
+            raise UserError(
+                f"The '{self.name}' tokenizer has no token for {min(unknown)!r}, which its training text lacks. "
+                "Remove that character, or train with the 'bpe' tokenizer, which reads any text."
+            )
+        encoder = self._encoder
+        try:
+            return encoder.encode_batch(texts, add_special_tokens=False)
+        except Exception as error:  # the Rust library raises bare Exceptions
+            raise UserError(
+                f"The '{self.name}' tokenizer cannot encode the text: {first_line(error)}\n"
+                "Check that the text is valid Unicode, or use another tokenizer."
+            ) from error
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.pieces(ids))
+
+    def pieces(self, ids: Iterable[int]) -> list[str]:
+        """The text that each id adds. End-of-text is a newline, and other special ids but unknown add nothing."""
+        tokens = [int(token) for token in ids]
+        pieces = [""] * len(tokens)
+        documents: list[list[int]] = [[]]
+        for place, token in enumerate(tokens):
+            if token == self.eos_id:
+                pieces[place] = "\n"
+                documents.append([])
+            elif token == self.unk_id or (0 <= token < self._known and token not in self._reserved):
+                documents[-1].append(place)
+        for places in documents:
+            for place, piece in zip(places, self._spell([tokens[place] for place in places]), strict=True):
+                pieces[place] = piece
+        return pieces
+
+    def _spell(self, tokens: list[int]) -> list[str]:
+        """Decode each token behind its predecessor, which settles spacing, and hold back unfinished characters."""
+        pieces = []
+        context = pending = shown = 0
+        for end in range(1, len(tokens) + 1):
+            text = self._text(tokens[context:end])
+            finished = text if end == len(tokens) else text.rstrip("\ufffd")
+            pieces.append(finished[shown:])
+            shown = max(shown, len(finished))
+            if finished == text:
+                context, pending = pending, end
+                shown = len(self._text(tokens[context:end]))
+        return pieces
+
+    def _text(self, tokens: list[int]) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=False).removeprefix(self._continuation)
+
+    @cached_property
+    def _encoder(self) -> tokenizers.Tokenizer:
+        """The backend with its special tokens renamed to strings that no text holds. Every id stays as it is."""
+        spec = json.loads(self._spec)
+        hidden = {
+            token: f"\U0010fffe{fingerprint(token)}\U0010ffff"
+            for token, number in self._vocabulary.items()
+            if number in self._reserved
+        }
+        for added in spec["added_tokens"]:
+            if added["content"] in hidden:
+                added.update(content=hidden[added["content"]], special=True, normalized=False)
+        model = spec["model"]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {hidden.get(token, token): number for token, number in model["vocab"].items()}
+        else:
+            model["vocab"] = [[hidden.get(token, token), score] for token, score in model["vocab"]]
+        if model.get("unk_token") in hidden:
+            model["unk_token"] = hidden[model["unk_token"]]
+        if "merges" in model:
+            prefix = model.get("continuing_subword_prefix") or ""
+            model["merges"] = [
+                [left, right]
+                for left, right in model["merges"]
+                if left not in hidden and right not in hidden and left + right.removeprefix(prefix) not in hidden
+            ]
+        encoder = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        encoder.encode_special_tokens = True
+        return encoder

@@ -1,0 +1,131 @@
+"""Few-shot prompts with one mask, and the labels that a tokenizer can put in its place."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ccdd.common.errors import UserError, require
+from ccdd.data.synthetic.few_shot import SEPARATOR, bracketed
+from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.models.huggingface.chat import Message
+from ccdd.models.model import Model
+
+Labels = tuple[str, ...]
+
+
+class Example(NamedTuple):
+    question: str
+    label: str
+    point: tuple[int, ...] = ()  # where it lies, in a task of coordinates
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    place: int  # of the mask
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Every question meets the same examples."""
+
+    keys: dict[str, Any]  # what names it in the results
+    examples: Sequence[Example]
+    questions: Sequence[Example]
+    labels: Labels  # all that count as an answer
+    before: int | None = None  # how many examples stand left of the question; None is all
+    nearest: str = "random"  # `left` or `right` sorts the examples by their distance from the question
+    cue: str = "Label"
+    left_labels: Labels = field(default=())  # the two-scheme experiment's
+
+    @property
+    def needs_right_context(self) -> bool:
+        return self.before is not None and self.before < len(self.examples)
+
+    def sequence(self, question: Example) -> tuple[list[Example], list[Example]]:
+        """The examples before and after the question."""
+        examples = list(self.examples)
+        if self.nearest != "random":
+            examples.sort(key=lambda example: float(np.square(np.subtract(example.point, question.point)).sum()))
+            examples = examples if self.nearest == "left" else examples[::-1]
+        count = len(examples) if self.before is None else self.before
+        return examples[:count], examples[count:]
+
+
+def is_one_token(tokenizer: Tokenizer, label: str, cue: str = "Label") -> bool:
+    """In its context: between its brackets, and merged with neither."""
+    start = len(cue) + 2
+    try:
+        ids, offsets = tokenizer.encode_with_offsets(bracketed(label, cue) + SEPARATOR)
+    except UserError:  # a closed alphabet
+        return False
+    inside = [
+        (i, span) for i, span in zip(ids, offsets, strict=True) if span[0] < start + len(label) and span[1] > start
+    ]
+    return len(inside) == 1 and inside[0][1] == (start, start + len(label)) and inside[0][0] != tokenizer.unk_id
+
+
+def usable(tokenizer: Tokenizer, labels: Labels, cue: str = "Label") -> bool:
+    """Each is one token, and another than the others: a tokenizer may fold case."""
+    encoded = {
+        tuple(tokenizer.encode(bracketed(label, cue))) for label in labels if is_one_token(tokenizer, label, cue)
+    }
+    return len(encoded) == len(set(labels))
+
+
+def stand_ins(labels: Labels) -> Iterator[Labels]:
+    """From the nearest in meaning to plain letters and digits."""
+    yield tuple(label.lower() for label in labels)
+    yield tuple(label.capitalize() for label in labels)
+    yield from SYNONYMS.get(labels, ())
+    yield tuple(label[0].upper() for label in labels)
+    for alphabet in ("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "0123456789"):
+        yield tuple(alphabet[: len(labels)])
+
+
+SYNONYMS: dict[Labels, list[Labels]] = {
+    ("Negative", "Positive"): [("Bad", "Good"), ("bad", "good"), ("No", "Yes")],
+    ("World", "Sports", "Business"): [("World", "Sport", "Business"), ("World", "Game", "Money")],
+    ("Below", "Above"): [("Down", "Up"), ("Low", "High")],
+    ("Foo", "Bar"): [("X", "Z")],
+}
+
+
+def offered(tokenizer: Tokenizer, labels: Labels) -> Labels | None:
+    """Labels that this tokenizer can use in place of these."""
+    fitting = (other for other in stand_ins(labels) if len(set(other)) == len(labels) and usable(tokenizer, other))
+    return next(fitting, None)
+
+
+def _encode(model: Model, examples: Sequence[Example], cue: str) -> list[int]:
+    if model.chat is not None:
+        turns = [(Message("user", e.question), Message("assistant", bracketed(e.label, cue))) for e in examples]
+        return model.chat.encode(model.chat.render([message for turn in turns for message in turn], None))
+    text, framing = "".join(f"{e.question}\n{bracketed(e.label, cue)}{SEPARATOR}" for e in examples), model.spec.framing
+    return [*framing.opening(first_is_given=True), *model.spec.tokenizer.encode(text), *framing.after]
+
+
+def build_prompt(model: Model, condition: Condition, question: Example) -> Prompt:
+    """The whole text is tokenized as it would be with a label, and the one token that a label changes is masked.
+
+    The question's own label is never used. A causal model's prompt ends at the mask.
+    """
+    before, after = condition.sequence(question)
+    first, second = (
+        _encode(model, [*before, Example(question.question, label), *after], condition.cue)
+        for label in list(dict.fromkeys(condition.labels))[:2]
+    )
+    places = [place for place, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]]
+    require(
+        len(places) == 1 and len(first) == len(second),
+        f"In this prompt the labels {', '.join(condition.labels)} are not one token each for {model.path}.",
+    )
+    first[places[0]] = model.spec.tokenizer.mask_id
+    return Prompt(first[: places[0] + 1] if model.spec.process.left_to_right else first, places[0])
+
+
+def window(model: Model) -> int:
+    """The tokens that a prompt may have, special ones included."""
+    framing = model.spec.framing
+    return model.spec.seq_len + len(framing.opening(first_is_given=False)) + len(framing.after)

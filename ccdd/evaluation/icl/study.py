@@ -1,0 +1,164 @@
+"""Fits the experiments to a model's window, runs them, and keeps each condition's answers."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ccdd.common.errors import require
+from ccdd.common.storage import fingerprint, remembered
+from ccdd.evaluation.icl.answering import greedy_tokens
+from ccdd.evaluation.icl.data import DataSets
+from ccdd.evaluation.icl.experiments import Designer
+from ccdd.evaluation.icl.prompts import Condition, Example, build_prompt, window
+from ccdd.evaluation.icl.settings import IclSettings
+from ccdd.evaluation.icl.summaries import Outcome, summarise
+from ccdd.models.model import Model
+
+FORMAT = 1
+BY_SHOTS = ("shots", "abstract")
+NEEDS_RIGHT = "A causal model cannot read the examples to the right of the question."
+
+
+class Study:
+    """Plans every experiment before it runs any, so that a prompt which does not fit is found at once.
+
+    With `fit`, an experiment shrinks to the examples that fit. Without, it is refused.
+    """
+
+    def __init__(self, model: Model, settings: IclSettings, library: DataSets, fit: bool) -> None:
+        process = model.spec.process
+        require(
+            process.tokens.noise != "uniform" and not process.schedule.latents_only,
+            f"{model.path} has never seen a mask among clean tokens, so it cannot answer these prompts.",
+        )
+        self.model, self.settings, self.fit, self.designer = (
+            model,
+            settings,
+            fit,
+            Designer(model, settings, library, fit),
+        )
+        self.longest: dict[str, Example] = {}
+        self.refused: dict[str, str] = {}
+        self.plans = {name: self._plan(name) for name in dict.fromkeys(settings.experiments)}
+
+    def _longest_question(self, condition: Condition) -> Example:
+        key = fingerprint(len(condition.questions), condition.questions[0].question, condition.questions[-1].question)
+        if key not in self.longest:
+            encode = self.model.spec.tokenizer.encode
+            self.longest[key] = max(condition.questions, key=lambda question: len(encode(question.question)))
+        return self.longest[key]
+
+    def _fitting(self, condition: Condition) -> int:
+        """How many of its examples fit beside its longest question. −1: not even the question does."""
+        question, count = self._longest_question(condition), len(condition.examples)
+
+        def too_long(shots: int) -> bool:
+            shorter = replace(condition, examples=condition.examples[:shots])
+            return len(build_prompt(self.model, shorter, question).tokens) > window(self.model)
+
+        return bisect_left(range(count), True, key=too_long) - 1 if too_long(count) else count
+
+    def _allowed(self, name: str, size: int) -> list[Condition]:
+        conditions = list(getattr(self.designer, name)(size))
+        if self.model.spec.process.left_to_right and any(c.needs_right_context for c in conditions):
+            self.refused[name] = NEEDS_RIGHT
+            conditions = [condition for condition in conditions if not condition.needs_right_context]
+            self.model.warn(f"{NEEDS_RIGHT} For {self.model.path}, {'half of ' * bool(conditions)}{name} is left out.")
+        return conditions
+
+    def _too_long(self, name: str, condition: Condition, count: int) -> None:
+        """Refuses, or under `fit` says what is done instead."""
+        by_shots, where = name in BY_SHOTS, condition.keys.get("dataset", self.designer.library.binary)
+        room = f"the window of {self.model.path} ({window(self.model)} tokens)"
+        fitting = f"{count} shots of `{where}` fit" if count >= 0 else f"not even a question of `{where}` fits"
+        hopeless, option = (
+            count < (0 if by_shots else 2),
+            f"'task.shots=[{count}]'" if by_shots else f"task.examples={count}",
+        )
+        fix = "The shortest data is 'task.datasets=[words]' task.binary=words" if hopeless else f"Set {option}"
+        require(
+            self.fit,
+            f"In {name}, {fitting} {room}, and {len(condition.examples)} were asked for. Nothing is cut.\n"
+            f"{fix}. With task.fit=true, each experiment takes what fits.",
+        )
+        self.model.warn(f"In {name}, {fitting} {room}, so {'it is left out' if hopeless else 'it uses no more'}.")
+
+    def _plan_by_shots(self, name: str) -> list[Condition]:
+        """Each data set has its own limit."""
+        fitting = [(self._fitting(condition), condition) for condition in self._allowed(name, max(self.settings.shots))]
+        kept = {}
+        for count, condition in sorted(fitting, key=lambda pair: pair[0]):
+            if count < len(condition.examples):
+                self._too_long(name, condition, count)
+        for count, condition in (pair for pair in fitting if pair[0] >= 0):
+            keys = condition.keys | {"shots": count}
+            kept[keys["dataset"], count] = replace(condition, keys=keys, examples=condition.examples[:count])
+        return list(kept.values())
+
+    def _plan(self, name: str) -> list[Condition]:
+        if name in BY_SHOTS:
+            return self._plan_by_shots(name)
+        size, library = self.settings.examples, self.designer.library
+        if self.fit and name != "position":
+            size = min(size, len(library.task(library.binary).examples) // 2 * 2)
+        while size >= 2:
+            fitting = [(self._fitting(condition), condition) for condition in self._allowed(name, size)]
+            short = [pair for pair in fitting if pair[0] < len(pair[1].examples)]
+            if not short:
+                return [condition for _, condition in fitting]
+            count, condition = min(short, key=lambda pair: (pair[0], -len(pair[1].examples)))
+            size = count // 2 * 2
+            self._too_long(name, condition, size)
+        return []
+
+    @property
+    def prompts(self) -> int:
+        return sum(len(condition.questions) for conditions in self.plans.values() for condition in conditions)
+
+    def _answers(self, condition: Condition, batch_size: int, store: tuple[Path, str] | None) -> list[int]:
+        prompts = [build_prompt(self.model, condition, question) for question in condition.questions]
+        longest = max(len(prompt.tokens) for prompt in prompts)
+        require(
+            longest <= window(self.model),
+            f"A prompt of {longest} tokens does not fit {self.model.path}. Use fewer shots.",
+        )
+        if store is None:
+            return greedy_tokens(self.model, prompts, batch_size)
+        path = store[0] / f"{fingerprint(FORMAT, store[1], prompts)}.json"
+        return remembered(path, lambda: {"format": FORMAT, "tokens": greedy_tokens(self.model, prompts, batch_size)})[
+            "tokens"
+        ]
+
+    def _labels(self, condition: Condition, answers: Sequence[str]) -> list[str | None]:
+        """By matching strings, with each label spelled as the tokenizer gives it back: some fold case."""
+        tokenizer = self.model.spec.tokenizer
+        spelled = {tokenizer.decode(tokenizer.encode(label)).strip(): label for label in condition.labels}
+        return [spelled.get(answer) for answer in answers]
+
+    def run(
+        self, batch_size: int, store: tuple[Path, str] | None = None
+    ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """Each experiment's figures, and every prediction. `store` is a folder for the answers, and the model's key."""
+        results: dict[str, Any] = {}
+        predictions = []
+        for name, conditions in self.plans.items():
+            outcomes = []
+            for condition in tqdm(conditions, name, unit="condition", leave=False, disable=None if store else True):
+                tokens = self._answers(condition, batch_size, store)
+                answers = [self.model.spec.tokenizer.decode([token]).strip() for token in tokens]
+                outcomes.append(Outcome(condition, self._labels(condition, answers), answers))
+                for question, answer, label in zip(condition.questions, answers, outcomes[-1].labels, strict=True):
+                    line = {
+                        "text": question.question,
+                        "target": question.label or None,
+                        "answer": answer,
+                        "label": label,
+                    }
+                    predictions.append({"experiment": name, **condition.keys, **line})
+            results[name] = summarise(name, outcomes) if outcomes else {"refused": "No prompt of it can be asked."}
+            results[name] |= {"refused": self.refused[name]} if name in self.refused else {}
+        return results, predictions

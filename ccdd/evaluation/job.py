@@ -1,0 +1,134 @@
+"""What every evaluation task gets, and what it leaves behind."""
+
+import json
+import logging
+import math
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ccdd import __version__
+from ccdd.common.devices import device_name, uses_bf16
+from ccdd.common.errors import UserError, require
+from ccdd.common.storage import set_aside, write_text
+from ccdd.data.corpus import Source
+from ccdd.data.prepare import prepare
+from ccdd.data.sources.build import make_source
+from ccdd.data.store import Split
+from ccdd.models.location import Loading, Location
+from ccdd.models.model import LanguageModel
+from ccdd.models.settings import ChatChoice
+
+log = logging.getLogger(__name__)
+RESULTS_FORMAT = 1
+OUTSIDE_ROW = 1024
+NO_DATA = "{} has no data of its own. Give some, such as data=text data.valid=FILE."
+Run = dict[str, Any]  # one checkpoint's entry in results.json
+
+
+@dataclass(frozen=True)
+class Job:
+    checkpoints: dict[str, Location]  # by the name that the user gave
+    loading: Loading
+    chat: ChatChoice
+    seq_len: int | None  # for outside models
+    data: dict[str, Any] | None  # None: each checkpoint's own
+    encoder_name: str | None  # where the checkpoint's encoder is now, if it has moved
+    seed: int
+    batch_size: int
+    cache: Path
+    folder: Path
+
+    @property
+    def device(self) -> torch.device:
+        return self.loading.device
+
+    def models(self) -> Iterator[tuple[LanguageModel, Run]]:
+        """One at a time, each with the start of its entry."""
+        for name, origin in self.checkpoints.items():
+            model = LanguageModel(origin, self.loading, self.chat)
+            entry = {"checkpoint": name, "model": model.spec.name, "step": model.step, "weights": model.weights}
+            yield model, entry | ({"chat": bool(model.chat)} if model.spec.is_outside else {})
+            vars(model).clear()  # the caller still holds it, and the next one needs its memory
+
+    def require_text(self) -> None:
+        """Before any weights are fetched."""
+        for name, origin in self.checkpoints.items():
+            require(self.data or origin.kind in ("ckpt", "ccdd"), NO_DATA.format(name))
+
+    def data_of(self, model: LanguageModel) -> dict[str, Any]:
+        require(self.data or "data" in model.config, NO_DATA.format(model.path))
+        return self.data or model.config["data"]
+
+    def row_length(self, model: LanguageModel) -> int:
+        window = model.spec.seq_len
+        length = self.seq_len or (min(window, OUTSIDE_ROW) if model.spec.variable_length else window)
+        require(length <= window, f"seq_len is {length}, but {model.path} reads only {window} tokens. Lower it.")
+        require(
+            length == window or model.spec.variable_length,
+            f"{model.path} always reads its own window of {window} tokens. Leave out seq_len, or make it that.",
+        )
+        return length
+
+    def held_out(self, model: LanguageModel) -> tuple[Source, Split]:
+        source, length = make_source(self.data_of(model)), self.row_length(model)
+        try:
+            split = prepare(source, "valid", model.spec.tokenizer, length, self.cache)
+        except UserError as error:
+            if self.data is not None:
+                raise
+            raise UserError(
+                f"{error}\nThat is the checkpoint's own data. To use other text, add data=text data.valid=FILE."
+            ) from error
+        if self.data is None and split.key != model.opened.valid_key:
+            model.warn(f"The held-out text of {model.path} has changed since training, and may now hold trained text.")
+        return source, split
+
+    def new_file(self, name: str) -> Path:
+        return fresh_path(self.folder / name)
+
+
+def axis(value: Any, name: str) -> list[Any]:
+    """An option that is one value or a list, as a list without repeats."""
+    require(value != [], f"{name} is an empty list. Give it at least one value.")
+    return list(dict.fromkeys(value)) if isinstance(value, list) else [value]
+
+
+def fresh_path(path: Path) -> Path:
+    """`path`, ready to be written. What an earlier command left there is kept under a numbered name."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if earlier := set_aside(path):
+        log.info(f"Kept the earlier {path.name} as {earlier}.")
+    return path
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, so a figure that does not exist is null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_results(job: Job, config: dict[str, Any], runs: list[Run]) -> Path:
+    packages = {name: version(name) for name in ("torch", "lightning", "transformers", "tokenizers")}
+    results = {
+        **(runs[0] if len(runs) == 1 else {}),
+        "format": RESULTS_FORMAT,
+        "task": config["task"]["name"],
+        "seed": job.seed,
+        "device": device_name(job.device),
+        "precision": "bf16-mixed" if uses_bf16(job.loading.precision, job.device) else "32-true",
+        "settings": config,
+        "versions": {"ccdd": __version__, "python": platform.python_version(), **packages},
+        "runs": runs,
+    }
+    path = job.new_file("results.json")
+    write_text(path, json.dumps(_finite(results), indent=2, ensure_ascii=False) + "\n")
+    return path

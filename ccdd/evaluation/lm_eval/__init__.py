@@ -1,0 +1,1 @@
+"""EleutherAI's lm-eval, on any model that `ccdd.load` opens."""

@@ -1,0 +1,135 @@
+"""Any of our models, or an outside one, as a model of EleutherAI's lm-eval."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from lm_eval.api.model import LM
+
+from ccdd.evaluation.lm_eval.continuations import Continuation, continuation_nats, is_greedy
+from ccdd.models.huggingface.chat import Message
+from ccdd.models.model import Model
+from ccdd.sampling.canvas import Canvas, Given
+from ccdd.sampling.settings import Sampler
+
+NEW_TOKENS = 256  # lm-eval's own default
+LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens")
+DRAWING = ("temperature", "top_k", "top_p", "min_p")
+
+
+class HarnessModel(LM):
+    """A context that is too long loses its beginning, as lm-eval's own models do. `cut` counts those."""
+
+    def __init__(
+        self, model: Model, options: dict[str, Any], new_tokens: int | None, draws: int, seed: int, batch_size: int
+    ) -> None:
+        """`options` are the user's sampler settings."""
+        super().__init__()
+        self.model, self.options, self.new_tokens = model, options, new_tokens
+        self.draws, self.seed, self.rows = draws, seed, batch_size
+        self.cut = 0
+        self.used: list[dict[str, Any]] = []  # the settings that it has generated with
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.model.path.replace("/", "__")
+
+    def apply_chat_template(self, chat_history: list[dict[str, Any]], add_generation_prompt: bool = True) -> str:
+        assert self.model.chat is not None
+        messages = [Message(turn["role"], turn["content"]) for turn in chat_history]
+        if add_generation_prompt:
+            return self.model.chat.render(messages)
+        return self.model.chat.render(messages[:-1], messages[-1].content)
+
+    def _encode(self, text: str) -> list[int]:
+        return self.model.spec.tokenizer.encode(text) if self.model.chat is None else self.model.chat.encode(text)
+
+    def _fit(self, context: list[int], room: int) -> list[int]:
+        spare = max(self.model.spec.seq_len - room, 0)
+        self.cut += len(context) > spare
+        return context[max(len(context) - spare, 0) :]
+
+    def _framed(self, context: list[int], wanted: list[int]) -> Continuation:
+        framing = self.model.spec.framing
+        if self.model.chat is not None and context:  # the template has put its own special tokens
+            return Continuation(context, wanted, [])
+        return Continuation(framing.opening(bool(context)) + context, wanted, list(framing.after))
+
+    def _split(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """As lm-eval does: the whole is tokenized, and the context's last spaces go to the continuation."""
+        tokenizer = self.model.spec.tokenizer
+        if self.model.spec.layout == "pairs":
+            return [*tokenizer.encode(context), tokenizer.eos_id], tokenizer.encode(continuation)
+        before, whole = self._encode(context.rstrip()), self._encode(context + continuation)
+        return before, whole[len(before) :] or self._encode(continuation)
+
+    def _nats(self, texts: Sequence[Sequence[Continuation]]) -> list[float]:
+        """Each text is scored in one or more parts."""
+        parts = [part for text in texts for part in text]
+        nats = iter(continuation_nats(self.model, parts, self.draws, self.seed, self.rows))
+        return [sum((next(nats) for _ in text), 0.0) for text in texts]
+
+    def _parts(self, context: list[int], wanted: list[int]) -> list[Continuation]:
+        """A continuation longer than the window is scored window by window, and each token once."""
+        spec, window, parts = self.model.spec, self.model.spec.seq_len, []
+        for start in range(0, len(wanted), window):
+            part, before = wanted[start : start + window], context + wanted[:start]
+            if spec.variable_length and spec.process.left_to_right:  # as in lm-eval, its start token may be cut off
+                before = self._framed(context, []).context + wanted[:start]
+                parts.append(Continuation(before[len(part) - window - 1 :], part, []))
+            else:
+                parts.append(self._framed(before[max(len(before) + len(part) - window, 0) :], part))
+        self.cut += bool(context) and len(context) + len(wanted) > window
+        return parts
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        texts = [self._parts(*self._split(*request.args)) for request in requests]
+        greedy = iter(is_greedy(self.model, [part for text in texts for part in text], self.rows))
+        flags = [[next(greedy) for _ in text] for text in texts]
+        return [(-nats, all(parts)) for nats, parts in zip(self._nats(texts), flags, strict=True)]
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        texts = [self._parts([], self.model.spec.tokenizer.encode(request.args[0])) for request in requests]
+        return [-nats for nats in self._nats(texts)]
+
+    def _canvas(self, context: str, wanted: int) -> Canvas:
+        """The answer gets what the prompt leaves of the window, and at least half of it if it wants that much."""
+        spec = self.model.spec
+        tokens = self._encode(context) + [spec.tokenizer.eos_id] * (spec.layout == "pairs")
+        room = min(wanted, max(spec.seq_len - len(tokens), spec.seq_len // 2))
+        if room < wanted:
+            self.model.warn(
+                f"{self.model.path} has a window of {spec.seq_len}, so answers get fewer than {wanted} tokens."
+            )
+        tokens = self._fit(tokens, room)
+        opening = Canvas(tokens, [Given(0, len(tokens), "")], None if self.model.chat is None else 0)
+        return self.model.with_room(opening, room)
+
+    def _sampler(self, task: dict[str, Any], new_tokens: int) -> Sampler:
+        """Greedy, unless the task asks for sampling. An outside model writes a token a step, as its authors do."""
+        sampled = task.get("do_sample", task.get("temperature", 0) > 0)
+        drawing = (
+            {"temperature": 1.0} | {key: task[key] for key in DRAWING if key in task}
+            if sampled
+            else {"temperature": 0.0}
+        )
+        steps = self.options.get("steps") or (new_tokens if self.model.spec.variable_length else None)
+        return self.model.sampler(**{**self.options, **drawing, "steps": steps})
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        groups, answers = defaultdict(list), [""] * len(requests)
+        for number, request in enumerate(requests):
+            task = request.args[1]
+            wanted = self.new_tokens or next((task[name] for name in LENGTHS if task.get(name)), NEW_TOKENS)
+            groups[self._sampler(task, wanted), wanted].append(number)
+        for (sampler, wanted), numbers in groups.items():
+            self.used.append({"new_tokens": wanted, **asdict(sampler)})
+            asked = [requests[number].args for number in numbers]
+            canvases = [self._canvas(context, wanted) for context, _ in asked]
+            samples = self.model.sample(canvases, sampler, self.seed, self.rows, progress=True)
+            for number, (_, options), sample in zip(numbers, asked, samples, strict=True):
+                answers[number], until = sample.answer, options.get("until") or []
+                for stop in filter(None, [until] if isinstance(until, str) else until):
+                    answers[number] = answers[number].partition(stop)[0]
+        return answers

@@ -1,0 +1,122 @@
+"""`task=lm_eval`: the tasks of EleutherAI's lm-eval."""
+
+import importlib
+import json
+import logging
+import os
+import re
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.registry import register
+from ccdd.common.storage import write_text
+from ccdd.evaluation.job import Job, Run, axis
+from ccdd.evaluation.tables import print_table, with_error
+from ccdd.models.model import LanguageModel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    tasks: list[str] | str | None
+    include_path: str | None
+    limit: PositiveInt | None
+    num_fewshot: NonNegativeInt | None
+    new_tokens: PositiveInt | None
+    draws: PositiveInt
+    run_code: bool
+    sampler: dict[str, Any]
+
+
+def _import_hugging_face_evaluate() -> None:
+    """lm-eval imports a package named `evaluate`, and `python evaluate.py` puts our script in its way."""
+    before = list(sys.path)
+    sys.path[:] = [entry for entry in before if not Path(entry, "evaluate.py").is_file()]
+    try:
+        if not hasattr(sys.modules.get("evaluate"), "__path__"):
+            sys.modules.pop("evaluate", None)
+        if find_spec("evaluate"):
+            importlib.import_module("evaluate")
+    finally:
+        sys.path[:] = before
+
+
+def _task_manager(names: list[str], folder: str | None) -> Any:
+    from lm_eval.tasks import TaskManager
+
+    require(folder is None or Path(folder).expanduser().is_dir(), f"task.include_path={folder} is not a folder.")
+    folder = folder and str(Path(folder).expanduser())
+    manager = TaskManager(include_path=folder, include_defaults=False) if folder else None
+    if manager is None or set(names) - set(manager.all_tasks):  # indexing lm-eval's own takes a while
+        manager = TaskManager(include_path=folder)
+    for name in names:
+        require(name in manager.all_tasks, f"lm-eval has no task {name!r}. task.include_path=FOLDER adds your own.")
+    return manager
+
+
+def _measure(job: Job, model: LanguageModel, settings: Settings, names: list[str], manager: Any) -> tuple[Run, Any]:
+    from lm_eval import simple_evaluate
+
+    from ccdd.evaluation.lm_eval.harness import HarnessModel
+
+    if model.spec.never_dropped_latent:
+        model.warn(f"{model.path} was trained with p_drop=0, so its likelihoods come from an untrained branch.")
+    harness = HarnessModel(model, settings.sampler, settings.new_tokens, settings.draws, job.seed, job.batch_size)
+    try:
+        found = simple_evaluate(
+            model=harness,
+            tasks=names,
+            task_manager=manager,
+            limit=settings.limit,
+            num_fewshot=settings.num_fewshot,
+            apply_chat_template=model.chat is not None,
+            confirm_run_unsafe_code=settings.run_code,
+        )
+    except (OSError, ValueError) as error:  # a data set that cannot be had, or a task that runs generated code
+        fix = (
+            "Pass task.run_code=true to allow it."
+            if re.search("unsafe|HF_ALLOW_CODE_EVAL", str(error))
+            else "Check the task and its data."
+        )
+        raise UserError(f"lm-eval could not run {', '.join(names)}: {first_line(error)}\n{fix}") from error
+    except ImportError as error:
+        raise UserError(f"lm-eval's task needs another package: {first_line(error)}\nInstall it with pip.") from error
+    if harness.cut:
+        log.warning(f"{harness.cut} requests lost their beginning to fit the window of {model.path}.")
+    plain = json.loads(json.dumps({key: found.get(key) for key in ("results", "n-shot", "n-samples")}, default=str))
+    run = {"tasks": plain["results"], "shots": plain["n-shot"], "examples": plain["n-samples"], "cut": harness.cut}
+    return run | {"generation": harness.used}, found.get("samples") or {}
+
+
+@register("task", "lm_eval")
+def evaluate(job: Job, settings: Settings) -> list[Run]:
+    require(find_spec("lm_eval"), "task=lm_eval needs more packages: pip install 'ccdd[lm-eval]'.")
+    require(settings.tasks, "Name lm-eval's tasks, such as 'task.tasks=[arc_easy,lambada_openai]'.")
+    _import_hugging_face_evaluate()
+    if settings.run_code:
+        os.environ["HF_ALLOW_CODE_EVAL"] = "1"  # the same consent, as the code metric asks for it
+    names = axis(settings.tasks, "task.tasks")
+    manager, runs, lines, rows = _task_manager(names, settings.include_path), [], [], []
+    for model, entry in job.models():
+        run, samples = _measure(job, model, settings, names, manager)
+        runs.append(entry | run)
+        for task, items in samples.items():
+            origin = {"checkpoint": entry["checkpoint"], "task": task}
+            lines += [json.dumps(origin | item, default=str) + "\n" for item in items]
+        for task, figures in run["tasks"].items():
+            for key, value in figures.items():
+                name, comma, kind = key.partition(",")
+                if comma and isinstance(value, float) and not name.endswith("_stderr"):
+                    error = figures.get(f"{name}_stderr,{kind}")
+                    shown = with_error(value, error if isinstance(error, float) else None, 4)
+                    rows.append([entry["checkpoint"], task, name if kind == "none" else key, shown])
+    write_text(job.new_file("predictions.jsonl"), "".join(lines))
+    print_table("lm-eval", ["run", "task", "metric", "value ± standard error"], rows)
+    return runs

@@ -1,0 +1,203 @@
+"""The problems that a probed model answers: each benchmark's rows, prompts, grader and surface features."""
+
+import json
+import re
+import string
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from ccdd.common.errors import UserError, first_line, require
+from ccdd.data.sources.rows import Row, TableOptions, file_rows, hub_rows
+from ccdd.evaluation.probing import graders, sandbox
+from ccdd.evaluation.probing.settings import Match
+from ccdd.models.generate import Sample
+from ccdd.models.huggingface.chat import Message
+from ccdd.models.model import Model
+from ccdd.sampling.canvas import Canvas
+
+
+class Item(NamedTuple):
+    question: str
+    reference: Any  # what the grader needs; it never reaches the model
+    system: str = ""
+
+
+class Benchmark(ABC):
+    new_tokens: int | None = None  # None is the model's usual room
+    instruction = ""  # the system message, where all problems share one
+    reply = ""  # how the answer is begun for the model
+
+    @abstractmethod
+    def grade(self, item: Item, answer: str) -> bool: ...
+
+    def canvas(self, model: Model, item: Item, new_tokens: int | None) -> Canvas:
+        """A model trained on pairs gets the bare question, and so does any model for an item with no instruction."""
+        text = item.question
+        if item.system and model.spec.layout != "pairs":
+            text = f"{item.system}\n\n{item.question}\n" + (self.reply or "Answer:")
+        messages = [Message("system", item.system)] * bool(item.system) + [Message("user", item.question)]
+        opening, own = (
+            model.opening(text, messages, self.reply),
+            self.new_tokens if model.spec.variable_length else None,
+        )
+        canvas = model.with_room(opening, new_tokens or own)
+        require(
+            len(canvas.tokens) <= model.spec.seq_len,
+            f"A prompt and its answer take {len(canvas.tokens)} tokens, but {model.path} reads {model.spec.seq_len}. "
+            "Lower task.new_tokens.",
+        )
+        return canvas
+
+    def answer(self, model: Model, sample: Sample) -> str:
+        return sample.answer
+
+    def surface(self, item: Item, answer: str) -> dict[str, float]:
+        """Features of the text alone, for the shallow control."""
+        marks = {mark: mark in answer for mark in ("####", "```", "```python", "def ")}
+        parses = graders.json_in(answer) is not graders.NOT_JSON
+        return {"characters": len(answer), "lines": answer.count("\n") + 1, "parses": parses, **marks}
+
+
+class Tabular(Benchmark):
+    hub: ClassVar[tuple[str, str | None] | None] = None  # its id and config; the split is `test`
+    columns: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def item(self, row: Row) -> Item | None:
+        """None leaves the row out."""
+
+    def items(self, location: str | None, options: TableOptions) -> list[Item]:
+        """From a file, from a folder in the hub's layout, or from the hub."""
+        if location is not None and not Path(location).expanduser().is_dir():
+            rows = file_rows(location, self.columns, options)
+        elif self.hub is None:
+            raise UserError("task.benchmark=own needs task.file: a JSONL or CSV file with `prompt` and `answer`.")
+        else:
+            name, config = (str(Path(location).expanduser()), self.hub[1]) if location else self.hub
+            rows = hub_rows(name, config, "test", "Check the connection, or give a local copy as task.file.")
+        items = []
+        for row in rows:
+            try:
+                items.append(self.item(row))
+            except (KeyError, IndexError, TypeError, ValueError) as error:
+                raise UserError(f"{row.place} is not a row of this benchmark: {first_line(error)}") from error
+        require(any(items), f"{location} holds no problem of the test split.")
+        return [item for item in items if item is not None]
+
+
+def _facts(value: Any, path: str = "") -> Iterator[str]:
+    parts = value.items() if isinstance(value, dict) else enumerate(value, 1) if isinstance(value, list) else ()
+    for key, part in parts:
+        yield from _facts(part, f"{path} / {key}" if path else str(key))
+    if not value or not isinstance(value, dict | list):
+        yield f"- {path or 'value'}: {json.dumps(value, ensure_ascii=False)}"
+
+
+class JsonSchema(Tabular):
+    hub, new_tokens, reply = ("eth-sri/json-mode-eval-extended", None), 256, "```json\n"
+
+    def item(self, row: Row) -> Item:
+        """A file of schemas and answers alone gets a request that lists the answer's values."""
+        schema, request = row.get("schema"), row.find("input")
+        reference = row.get("tests")[0]["data"] if row.find("output") is None else row.get("output")
+        reference = json.loads(reference) if isinstance(row.find("output"), str) else reference
+        shown = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
+        system = f"Answer with JSON that follows this schema:\n<schema>\n{shown}\n</schema>"
+        return Item(request or "\n".join(["Write this record as JSON.", *_facts(reference)]), reference, system)
+
+    def grade(self, item: Item, answer: str) -> bool:
+        return graders.same_json(graders.json_in(answer), item.reference)
+
+
+class GSM8K(Tabular):
+    hub, columns, new_tokens = ("openai/gsm8k", "main"), ("question", "answer"), 512
+    instruction = "Work through the problem one step at a time, then write #### and the number that answers it."
+
+    def item(self, row: Row) -> Item:
+        number = graders.final_number(row.text("answer"))
+        require(number is not None, f"{row.place}: the answer holds no number.")
+        return Item(row.text("question"), str(number), self.instruction)
+
+    def grade(self, item: Item, answer: str) -> bool:
+        return graders.final_number(answer) == graders.final_number(item.reference)
+
+
+class MBPP(Tabular):
+    hub, new_tokens, reply = ("google-research-datasets/mbpp", "sanitized"), 256, "```python\n"
+    instruction = "Reply with Python code and nothing else."
+    TEST_IDS = range(11, 511)
+
+    def item(self, row: Row) -> Item | None:
+        if row.find("task_id") is not None and int(row.get("task_id")) not in self.TEST_IDS:
+            return None
+        tests, imports = row.get("test_list"), row.find("test_imports") or []
+        require(isinstance(tests, list) and tests, f"{row.place}: test_list must be a list of assertions.")
+        question = "\n".join([row.text("prompt", "text"), "It has to pass these tests:", *tests])
+        return Item(question, {"imports": imports, "tests": tests}, self.instruction)
+
+    def grade(self, item: Item, answer: str) -> bool:
+        return sandbox.passes(
+            "\n".join([*item.reference["imports"], graders.code_in(answer), *item.reference["tests"]])
+        )
+
+
+class ARC(Tabular):
+    hub, new_tokens = ("allenai/ai2_arc", "ARC-Challenge"), 256
+    instruction = "Reply with the letter of the right option."
+
+    def item(self, row: Row) -> Item:
+        """Some questions number their options, so all are lettered anew."""
+        options = row.get("choices", "options")
+        if isinstance(options, dict):
+            options = [dict(zip(options, values, strict=True)) for values in zip(*options.values(), strict=True)]
+        letters = string.ascii_uppercase[: len(options)]
+        right = letters[[str(option["label"]) for option in options].index(row.text("answerKey", "answer"))]
+        lines = [f"{letter}. {option['text']}" for letter, option in zip(letters, options, strict=True)]
+        reference = {"letter": right, "letters": letters}
+        return Item("\n".join([row.text("question"), *lines]), reference, self.instruction)
+
+    def grade(self, item: Item, answer: str) -> bool:
+        return graders.chosen_letter(answer, item.reference["letters"]) == item.reference["letter"]
+
+    def surface(self, item: Item, answer: str) -> dict[str, float]:
+        chosen = graders.chosen_letter(answer, item.reference["letters"])
+        return super().surface(item, answer) | {f"letter {letter}": letter == chosen for letter in "ABCDE"}
+
+
+@dataclass
+class Own(Tabular):
+    """`answer` is a text, or a list of those that count as right."""
+
+    match: Match = "exact"
+    columns = ("prompt", "answer")
+
+    def item(self, row: Row) -> Item:
+        given = row.get("answer")
+        answers = [
+            Row({"answer": answer}, row.place).text("answer")
+            for answer in (given if isinstance(given, list) else [given])
+        ]
+        require(answers, f"{row.place}: the list of answers is empty.")
+        numeric = all(graders.only_number(answer) is not None for answer in answers)
+        require(numeric or self.match != "number", f"{row.place}: the answer is not one number, and task.match=number.")
+        return Item(row.text("prompt", "question"), answers)
+
+    def grade(self, item: Item, answer: str) -> bool:
+        if self.match == "number":
+            return graders.final_number(answer) in map(graders.only_number, item.reference)
+        reply, wanted = (
+            " ".join(unicodedata.normalize("NFC", answer).split()),
+            [" ".join(text.split()) for text in item.reference],
+        )
+        if self.match == "exact":
+            return reply in wanted
+        # Not as part of a longer word or number. Scripts that are written without spaces have no such parts.
+        whole = r"(?<![a-z\dß-ž])(?<!\d[.,])(?<!-(?=\d)){}(?![a-z\dß-ž]|[.,]\d)"
+        return any(re.search(whole.format(re.escape(text)), reply, re.IGNORECASE) for text in wanted)
+
+
+TABULAR: dict[str, type[Tabular]] = {"json": JsonSchema, "gsm8k": GSM8K, "mbpp": MBPP, "arc": ARC}

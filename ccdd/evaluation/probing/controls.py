@@ -1,0 +1,91 @@
+"""What else could explain a probe's AUC. Each has a nested AUC, and the paper's best cell beside it."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ccdd.evaluation.probing.probes import OUTER, Folds, Prober, Scores, auc, cells_of, shortage
+
+BINS = 10
+
+
+def matched(values: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+    """The indices of a subsample that has as many right answers as wrong ones in each of ten quantile bins."""
+    edges = np.unique(np.quantile(values, np.linspace(0, 1, BINS + 1)[1:-1], method="lower"))
+    bins, random, kept = np.searchsorted(edges, values), np.random.default_rng(abs(seed)), []
+    for number in np.unique(bins):
+        sides = [np.flatnonzero((bins == number) & (labels == side)) for side in (True, False)]
+        kept += [random.permutation(side)[: min(map(len, sides))] for side in sides]
+    return np.sort(np.concatenate(kept))
+
+
+def _rows(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    return matrix[rows]
+
+
+def figures(scores: Scores) -> dict[str, Any]:
+    return {
+        "auc": float(scores.nested().mean()),
+        "auc_best": float(scores.standard().max()),
+        "examples": scores.log_odds.shape[1],
+    }
+
+
+def probed(
+    cells: Sequence[np.ndarray], labels: np.ndarray, prober: Prober, rows: np.ndarray | None = None, **names: Any
+) -> dict[str, Any]:
+    rows = np.arange(len(labels)) if rows is None else rows
+    if reason := shortage(labels[rows], **names):
+        return {"auc": None, "auc_best": None, "examples": len(rows), "skipped": reason}
+    return figures(prober.score(cells, [labels[rows]], Folds.stratified(labels[rows]), partial(_rows, rows)))
+
+
+def _grouped(groups: int, regions: np.ndarray) -> np.ndarray:
+    """[regions, examples, width] → [examples, groups × width]: neighbours averaged, and the groups side by side."""
+    return np.concatenate(regions.reshape(groups, -1, *regions.shape[1:]).mean(1), axis=1)
+
+
+def region_ablation(stream: np.ndarray, labels: np.ndarray, prober: Prober) -> dict[str, dict[str, Any]]:
+    cells, folds = [stream[cell] for cell in np.ndindex(stream.shape[:2])], Folds.stratified(labels)
+    counts = [count for count in (1, 2, 4) if count <= stream.shape[2]]
+    return {f"regions_{n}": figures(prober.score(cells, [labels], folds, partial(_grouped, n))) for n in counts}
+
+
+def confidence_baselines(confidence: np.ndarray, labels: np.ndarray, prober: Prober) -> dict[str, Scores]:
+    """From [steps, 1, regions + 1, examples, 2], with a cell for each step.
+
+    A raw signal keeps its own AUC, and is turned into a probability by a logistic regression on it alone.
+    """
+    folds, steps = Folds.stratified(labels), confidence[:, 0]
+    baselines = {
+        "entropy_regression": prober.score([np.concatenate(step[:-1], axis=1) for step in steps], [labels], folds)
+    }
+    for name, signal in (("entropy", -steps[:, -1, :, 0]), ("max_probability", steps[:, -1, :, 1])):
+        scores = prober.score(list(signal[..., None]), [labels], folds)
+        parts = [folds.outer == fold for fold in range(OUTER)]
+        scores.outer[:, 0] = [[auc(labels[part], values[part]) for part in parts] for values in signal]
+        baselines[name] = scores
+    return baselines
+
+
+def text_controls(
+    stream: np.ndarray,
+    labels: np.ndarray,
+    surfaces: Sequence[dict[str, float]],
+    prompt_lengths: np.ndarray,
+    prober: Prober,
+    seed: int,
+) -> dict[str, dict[str, Any]]:
+    def surface(prefix: str) -> list[np.ndarray]:
+        return [np.array([[value for key, value in row.items() if key.startswith(prefix)] for row in surfaces], float)]
+
+    cells, lengths = cells_of(stream), surface("characters")[0][:, 0]
+    controls = {
+        "output_length": probed(cells, lengths > np.median(lengths), prober, names=("above the median length", "not")),
+        "length_matched": probed(cells, labels, prober, matched(lengths, labels, seed)),
+        "prompt_length_matched": probed(cells, labels, prober, matched(prompt_lengths, labels, seed)),
+        "shallow": probed(surface(""), labels, prober),
+    }
+    return controls | ({"letter": probed(surface("letter"), labels, prober)} if surface("letter")[0].size else {})

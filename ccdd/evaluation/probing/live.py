@@ -1,0 +1,128 @@
+"""Gives up hopeless samples while they are being written, and hands their place in the batch to others."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ccdd.common.errors import require
+from ccdd.diffusion.denoiser import Denoised, Denoiser, Inputs
+from ccdd.evaluation.probing.benchmarks import TABULAR, Item, Own
+from ccdd.evaluation.probing.capture import pooled, region_members
+from ccdd.evaluation.probing.saved import SavedProbe
+from ccdd.evaluation.puzzles.solving import FewShotExamples, puzzle_canvas
+from ccdd.models.generate import Observer, Sample
+from ccdd.models.model import LanguageModel, Model
+from ccdd.puzzles.base import Problem
+from ccdd.sampling.canvas import Canvas
+from ccdd.sampling.loop import Step
+from ccdd.sampling.settings import Sampler
+
+POOL = 8  # batches that advance together, so that the survivors of several can fill one
+
+
+class InBatches:
+    """A denoiser that takes any number of rows, and runs them `rows` at a time."""
+
+    def __init__(self, model: Denoiser, rows: int) -> None:
+        self.model, self.rows = model, rows
+        self.head, self.latent_dim, self.self_conditioning = model.head, model.latent_dim, model.self_conditioning
+
+    def __call__(self, inputs: Inputs) -> Denoised:
+        tokens, attention_mask, layers, parts = inputs.tokens, inputs.attention_mask, inputs.layers, []
+        for start in range(0, len(tokens), self.rows):
+            rows = slice(start, start + self.rows)
+            used = slice(None if attention_mask is None else int(attention_mask[rows].sum(1).max()))
+            part = {
+                name: value[rows] if value.ndim == 1 else value[rows, used]
+                for name, value in inputs._asdict().items()
+                if isinstance(value, Tensor)
+            }
+            parts.append(self.model(inputs._replace(**part, cache=None)))
+
+        def joined(pieces: list[Tensor]) -> Tensor:
+            return torch.cat([F.pad(piece, (0, 0, 0, tokens.shape[1] - piece.shape[1])) for piece in pieces])
+
+        predicted = [part.latents for part in parts if part.latents is not None]
+        states = {layer: joined([(part.states or {})["tokens"][layer] for part in parts]) for layer in layers}
+        hidden = joined([part.hidden for part in parts])
+        return Denoised(hidden, joined(predicted) if predicted else None, {"tokens": states})
+
+
+class EarlyExit(Observer):
+    """As in `Capture`, a sample is read in its first pass at or after a probe's step. Only that layer is asked for."""
+
+    def __init__(self, probe: SavedProbe, model: Model) -> None:
+        self.probe, self.noising = probe, model.spec.process.tokens
+        self.weights = torch.tensor([step.weights for step in probe.probes], dtype=torch.float64, device=model.device)
+
+    def _plan(self, number: int) -> None:
+        waiting = self.waiting.any(0).tolist()
+        self.due = [place for place, step in enumerate(self.probe.probes) if step.step <= number and waiting[place]]
+        self.layers = {self.probe.probes[place].layer for place in self.due}
+
+    def begin(self, index: Tensor, free: Tensor) -> None:
+        self.members = region_members(free, self.probe.regions)
+        self.waiting = free.new_ones(len(index), len(self.probe.probes))
+        self._plan(0)
+
+    def see(self, step: Step) -> Tensor:
+        hopeless = torch.zeros_like(self.waiting[:, 0])
+        for place in self.due if step.network is not None else ():
+            assert step.network is not None and step.network.output.states is not None
+            probe, rows = self.probe.probes[place], step.network.rows
+            states = step.network.output.states["tokens"][probe.layer][: len(rows)]
+            state = pooled(self.members[rows, probe.region, None], states)[:, 0].double()
+            chance = (state @ self.weights[place] + probe.bias).sigmoid()
+            hopeless[rows] |= self.waiting[rows, place] & (chance < self.probe.threshold)
+            self.waiting[rows, place] = False
+        finished = ~(step.tokens == self.noising.mask_id).any(1) & self.noising.masks_only
+        self.waiting[hopeless | finished] = False
+        self._plan(step.number + 1)
+        return hopeless & ~finished
+
+
+def canvases_for(model: Model, probe: SavedProbe, questions: Sequence[str]) -> list[Canvas]:
+    """Each question, in the form that the probe was calibrated on."""
+    form = probe.form
+    require(
+        form.benchmark != "json", "This probe's prompts each hold a schema. task.live measures it on the benchmark."
+    )
+    if form.benchmark == "puzzles" and model.spec.needs_examples:
+        few_shot = FewShotExamples(form.instruction, [Problem(*shot) for shot in form.shots], form.new_tokens or 1)
+        return [puzzle_canvas(model, question, few_shot) for question in questions]
+    benchmark, room = TABULAR.get(form.benchmark, Own)(), None if form.benchmark == "puzzles" else form.new_tokens
+    return [benchmark.canvas(model, Item(question, None, form.instruction), room) for question in questions]
+
+
+def in_pools(model: Model, sampler: Sampler, seed: int, batch_size: int) -> Callable[..., list[Sample]]:
+    """`Model.sample` with these settings, over pools. The network still meets `batch_size` samples at a time."""
+    rows = batch_size * (2 if model.spec.is_joint and sampler.guidance not in (0, 1) else 1)
+    batched = Model(model.path, InBatches(model.denoiser, rows), model.spec, model.device, model.bf16)
+    return partial(batched.sample, sampler=sampler, seed=seed, batch_size=POOL * batch_size)
+
+
+def sample_selectively(
+    model: LanguageModel,
+    probe: SavedProbe,
+    canvases: Sequence[Canvas],
+    seed: int,
+    batch_size: int,
+    recorded: int = 0,
+    progress: bool = False,
+) -> list[Sample]:
+    """With the probe's own sampler. A sample that is not given up is the one that plain sampling writes."""
+    require(
+        probe.model == model.weights_key,
+        f"The probe was fitted on other weights than the {model.weights} ones of {model.path}. Fit one on these.",
+    )
+    require(
+        all(len(canvas.tokens) <= model.spec.seq_len or model.spec.variable_length for canvas in canvases),
+        f"A probe reads one window, of {model.spec.seq_len} tokens. Ask for a shorter text.",
+    )
+    if probe.threshold == 0:
+        model.warn("The probe was calibrated on too few right answers to give up any sample.")
+    sample = in_pools(model, probe.sampler, seed, batch_size)
+    return sample(canvases, recorded=recorded, progress=progress, observers=[EarlyExit(probe, model)])

@@ -1,0 +1,136 @@
+"""A probing study's tables and figure, on the terminal and as one page."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ccdd.evaluation.job import Job, Run
+from ccdd.evaluation.plots import error_bars, plain, save, tidy
+from ccdd.evaluation.tables import Table, print_table, with_error, write_page
+
+STREAMS = {"tokens": "hidden states", "latents": "latent stream", "latent": "the latent"}
+CONTROLS = {
+    "output_length": "predicting a long answer instead",
+    "length_matched": "right and wrong answers of like length",
+    "prompt_length_matched": "right and wrong answers with prompts of like length",
+    "shallow": "the finished text's length and markers",
+    "letter": "the chosen letter alone",
+    "entropy_regression": "entropy and largest probability, by region",
+    "entropy": "the masks' mean entropy",
+    "max_probability": "the masks' mean largest probability",
+    "regions_1": "the regions averaged into one",
+    "regions_2": "two regions, side by side",
+    "regions_4": "four regions, side by side",
+    "ar_diffusion_labels": "an AR model's last prompt token, for this model's success",
+    "ar_own_labels": "the same, for its own success",
+}
+SELECTIVE = ("saved_on_failures", "saved_on_any_exit", "skipped", "correct_lost", "accuracy")
+
+
+def _auc_row(stream: str, step: str, figures: dict[str, Any]) -> list[str]:
+    low, high = figures["auc_nested_ci"]
+    aucs = [with_error(figures[key], None) for key in ("auc_nested", "auc_shuffled", "auc_best", "auc_shuffled_best")]
+    return [STREAMS[stream], step, aucs[0], f"{low:.2f} to {high:.2f}", *aucs[1:], str(figures.get("layer", ""))]
+
+
+def _tables(run: Run) -> Iterator[Table]:
+    title = f"{run['checkpoint']}: {run['accuracy']:.1%} right on {run['problems']} problems of {run['benchmark']}"
+    rows = [
+        _auc_row(name, step, figures)
+        for name, stream in run.get("streams", {}).items()
+        for step, figures in [("any", stream), *stream["by_step"].items()]
+    ]
+    header = ["stream", "step", "nested AUC", "95% interval", "shuffled", "best cell", "shuffled best", "best layer"]
+    yield Table(title, header, rows) if rows else Table(title, ["No AUC"], [[run["skipped"]]])
+    if found := run.get("controls"):
+        rows = [
+            [
+                name,
+                with_error(c["auc"], None),
+                with_error(c["auc_best"], None),
+                str(c["examples"]),
+                c.get("skipped", CONTROLS[name]),
+            ]
+            for name, c in found.items()
+        ]
+        yield Table("Controls", ["control", "nested AUC", "best cell", "examples", "what it probes"], rows)
+    if "selective" in run:
+        rows = [
+            [signal, threshold, *(f"{figures[key]:.1%}" for key in SELECTIVE)]
+            for signal, results in {"probe": run["selective"], **run.get("selective_baselines", {})}.items()
+            for threshold, figures in results.items()
+        ]
+        title = f"Selective generation, simulated. Always guessing the majority is {run['majority']:.1%} accurate"
+        yield Table(title, ["signal", "threshold", *(key.replace("_", " ") for key in SELECTIVE)], rows)
+    if (best := run.get("best_of")) and "skipped" not in best:
+        shares = [f"{best[f'accuracy_{key}']:.1%}" for key in ("mean", "picked", "oracle")]
+        header = ["a seed at random", "the probe's pick", "any seed", "standard error of the gain"]
+        yield Table(
+            f"Best of {best['seeds']} seeds, at step {best['step']}", header, [[*shares, f"{best['gain_stderr']:.1%}"]]
+        )
+    if live := run.get("live"):
+        rows = [
+            [way, f"{live[f'seconds_{way}']:.2f}", str(live[f"passes_{way}"]), str(live[f"correct_{way}"])]
+            for way in ("plain", "live")
+        ]
+        title = f"Live exit on {live['problems']} other problems: {live['stopped']} were given up"
+        yield Table(title, ["sampling", "seconds", "passes", "right answers"], rows)
+
+
+def _heatmap(panel: Any, run: Run, name: str, top: float) -> None:
+    """Each cell is its best region's AUC."""
+    aucs, steps = np.max(run["streams"][name]["auc"], axis=2).T, run["captured"]
+    image = panel.imshow(aucs, origin="lower", aspect="auto", vmin=0.5, vmax=top, cmap="viridis")
+    panel.scatter(range(len(steps)), aucs.argmax(0), marker="*", s=110, color="white", edgecolor="black")
+    panel.set_xticks(range(len(steps)), steps)
+    layers = range(0, len(aucs), 1 + len(aucs) // 14)
+    panel.set_yticks(layers, ["noisy", "predicted"] if name == "latent" else layers)
+    panel.set(
+        title=f"{plain(run['checkpoint'][-28:])}: {STREAMS[name]}",
+        xlabel="step",
+        ylabel="" if name == "latent" else "layer",
+    )
+    panel.figure.colorbar(image, ax=panel, label="AUC")
+
+
+def _by_step(panel: Any, run: Run) -> None:
+    places = range(len(run["captured"]))
+    for name, stream in run["streams"].items():
+        steps = list(stream["by_step"].values())
+        values = [step["auc_nested"] for step in steps]
+        errors = error_bars(values, [step["auc_nested_ci"] for step in steps])
+        panel.errorbar(places, values, errors, fmt="o-", capsize=2, markersize=4, label=STREAMS[name])
+    if entropy := run.get("controls", {}).get("entropy_regression"):
+        panel.plot(places, list(entropy["by_step"].values()), ".-", color="firebrick", label="entropy baseline")
+    if run["auc_shuffled"] is not None:
+        shuffled = [step["auc_shuffled"] for step in run["streams"]["tokens"]["by_step"].values()]
+        panel.plot(places, shuffled, "--", color="grey", label="shuffled labels")
+    panel.axhline(0.5, color="black", linestyle=":", linewidth=1)
+    panel.set_xticks(places, run["captured"])
+    panel.set(
+        xlabel=f"step, of {run['sampler']['steps']}", ylabel="nested AUC, with its 95% interval", ylim=(None, 1.0)
+    )
+    tidy(panel).legend(frameon=False, fontsize="small")
+
+
+def report(runs: list[Run], job: Job) -> None:
+    tables, probed, pictures = (
+        [table for run in runs for table in _tables(run)],
+        [r for r in runs if "streams" in r],
+        [],
+    )
+    for table in tables:
+        print_table(*table)
+    if probed:
+        columns = 1 + max(len(run["streams"]) for run in probed)
+        top = max(0.65, *(np.max(stream["auc"]) for run in probed for stream in run["streams"].values()))
+        figure = Figure(figsize=(4.4 * columns, 3.6 * len(probed)), layout="constrained")
+        for run, (first, *others) in zip(probed, figure.subplots(len(probed), columns, squeeze=False), strict=True):
+            _by_step(first, run)
+            for name, panel in zip([*run["streams"], *[None] * columns], others, strict=False):
+                _heatmap(panel, run, name, top) if name else panel.set_visible(False)
+        save(figure, path := job.new_file("probe.png"))
+        pictures.append(path)
+    write_page(job.new_file("report.html"), "Probing report", pictures, tables)

@@ -1,0 +1,227 @@
+"""`task=probe`: at which step and layer the hidden states tell whether the answer will be right."""
+
+import json
+import logging
+import time
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from ccdd.common.errors import UserError, require
+from ccdd.common.registry import register
+from ccdd.common.storage import fingerprint, write_text
+from ccdd.evaluation.job import Job, Run
+from ccdd.evaluation.probing import controls
+from ccdd.evaluation.probing.capture import CONFIDENCE
+from ccdd.evaluation.probing.features import FORMAT, Features, Generation, collect
+from ccdd.evaluation.probing.grid import Grid
+from ccdd.evaluation.probing.live import in_pools, sample_selectively
+from ccdd.evaluation.probing.probes import OUTER, Prober, cells_of, fit_linear, shortage
+from ccdd.evaluation.probing.problems import ProblemSet, plan_generation
+from ccdd.evaluation.probing.report import report
+from ccdd.evaluation.probing.saved import SavedProbe, fit_saved
+from ccdd.evaluation.probing.selective import best_of_seeds, simulate
+from ccdd.evaluation.probing.settings import ProbingSettings
+from ccdd.evaluation.puzzles.task import puzzle_source, unseen
+from ccdd.models.location import locate
+from ccdd.models.model import LanguageModel
+from ccdd.sampling.rules import make_rule
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ProbingSettings):
+    controls: bool
+    ar: str | None
+    best_of: PositiveInt
+    thresholds: list[Annotated[float, Field(ge=0.5, lt=1)]]
+    max_lost: Annotated[float, Field(ge=0, lt=1)]
+    live: NonNegativeInt
+    repeats: PositiveInt
+    jobs: PositiveInt | None
+    sampler: dict[str, Any]
+
+
+def _exams(job: Job, settings: Settings, model: LanguageModel) -> tuple[ProblemSet, ProblemSet]:
+    """The problems to probe on, and those kept back for timing the live exit."""
+    if settings.chosen == "puzzles":
+        data = job.data or model.config.get("data") or {}
+        require(
+            data.get("kind") == "puzzle",
+            f"{model.path} was not trained on puzzles. Choose task.benchmark=gsm8k, arc, mbpp or json, give your own "
+            "problems as task.file, or a puzzle such as data=sat5.",
+        )
+        source = puzzle_source(data)
+        whole = ProblemSet.of_puzzles(settings, source, unseen(model, source, source.problems("test")))
+    else:
+        whole = ProblemSet.of_table(settings)
+    count = len(whole.items) - settings.live
+    require(count > 0, f"task.live={settings.live} leaves none of the {len(whole.items)} problems to probe on.")
+    return whole.part(0, min(settings.limit or count, count)), whole.part(count, None)
+
+
+def _answers(
+    job: Job, model: LanguageModel, problem_set: ProblemSet, generation: Generation
+) -> tuple[Features, np.ndarray, str]:
+    """The features, whether each answer is right, and the folder that keeps them."""
+    canvases = problem_set.canvases(model, generation.regions)
+    prompts = [canvas.tokens for canvas in canvases]
+    key = fingerprint(FORMAT, model.identity(), prompts, asdict(generation), type(problem_set.benchmark).__name__)
+    read, folder = partial(problem_set.benchmark.answer, model), job.cache / "features" / key
+    features = collect(model, canvases, read, generation, job.batch_size, folder)
+    return features, problem_set.grade(features.answers), str(folder)
+
+
+class _Study:
+    """One model's."""
+
+    def __init__(self, job: Job, settings: Settings, model: LanguageModel) -> None:
+        require(
+            not model.spec.process.left_to_right,
+            f"{model.path} is causal, so it has no denoising steps. Give it as task.ar, beside a diffusion model.",
+        )
+        self.job, self.settings, self.model = job, settings, model
+        self.problem_set, self.kept_back = _exams(job, settings, model)
+        self.generation = plan_generation(settings, model.sampler(**settings.sampler), job.seed)
+        self.prober = Prober(settings.components, settings.jobs or -1, progress=True)
+        self.features, self.labels, self.folder = _answers(job, model, self.problem_set, self.generation)
+        self.tokens = self.features.streams["tokens"]
+
+    def _selective(self, log_odds: np.ndarray) -> dict[str, Any]:
+        course = (self.labels, self.generation.steps, self.generation.sampler.steps)
+        return {str(threshold): simulate(log_odds, *course, threshold) for threshold in self.settings.thresholds}
+
+    def _controls(self) -> Run:
+        problem_set, labels, prober = self.problem_set, self.labels, self.prober
+        surfaces = list(map(problem_set.benchmark.surface, problem_set.items, self.features.answers))
+        lengths = np.array([canvas.given_end for canvas in problem_set.canvases(self.model)])
+        found = controls.text_controls(self.tokens, labels, surfaces, lengths, prober, self.job.seed)
+        baselines = controls.confidence_baselines(self.features.streams[CONFIDENCE], labels, prober)
+        for name, scores in baselines.items():
+            by_step = dict(zip(map(str, self.generation.steps), scores.standard().tolist(), strict=True))
+            found[name] = controls.figures(scores) | {"by_step": by_step}
+        return {
+            "controls": found | controls.region_ablation(self.tokens, labels, prober),
+            "selective_baselines": {name: self._selective(scores.log_odds) for name, scores in baselines.items()},
+        }
+
+    def _best_of(self, grid: Grid) -> dict[str, Any]:
+        """At the second captured step, with probes that have not seen the problem under any seed."""
+        generation, spec = self.generation, self.model.spec
+        rule = make_rule(generation.sampler, spec.process)
+        ordered = rule.score is not None or not spec.process.diffuses
+        if generation.sampler.temperature == 0 and ordered and not (spec.is_joint and generation.sampler.guidance):
+            return {"skipped": "This sampler is deterministic, so every seed gives the same answer."}
+        place = min(1, len(generation.steps) - 1)
+        streams, labels = [self.tokens[place]], [self.labels]
+        for offset in range(1, self.settings.best_of):
+            other = replace(generation, seed=generation.seed + offset, steps=(generation.steps[place],))
+            features, right, _ = _answers(self.job, self.model, self.problem_set, other)
+            streams.append(features.streams["tokens"][0])
+            labels.append(right)
+        log_odds = np.zeros((len(streams), len(self.labels)))
+        for fold in range(OUTER):
+            held, cell = grid.folds.outer == fold, grid.choice(place, fold)
+            weights, bias = fit_linear(streams[0][cell][~held], self.labels[~held], self.settings.components)
+            log_odds[:, held] = [stream[cell][held] @ weights + bias for stream in streams]
+        return {"step": generation.steps[place], **best_of_seeds(log_odds, np.stack(labels))}
+
+    def _live(self, probe: SavedProbe) -> dict[str, Any]:
+        """Both ways in turn, and the shortest time of each. Both are pooled, which saves time without any probe."""
+        job, model, problem_set = self.job, self.model, self.kept_back
+        canvases = problem_set.canvases(model)
+        ways = {
+            "plain": partial(in_pools(model, probe.sampler, job.seed, job.batch_size), canvases),
+            "live": partial(sample_selectively, model, probe, canvases, job.seed, job.batch_size),
+        }
+        written, seconds = {}, dict.fromkeys(ways, np.inf)
+        for name in [*ways] * self.settings.repeats:
+            start, written[name] = time.perf_counter(), ways[name]()
+            seconds[name] = min(seconds[name], time.perf_counter() - start)
+        found: dict[str, Any] = {"problems": len(canvases)}
+        for name, samples in written.items():
+            stopped = np.array([sample.stopped for sample in samples])
+            right = problem_set.grade([problem_set.benchmark.answer(model, sample) for sample in samples]) & ~stopped
+            figures = {"seconds": seconds[name], "passes": sum(s.nfe for s in samples), "correct": int(right.sum())}
+            found |= {f"{key}_{name}": value for key, value in figures.items()} | {"stopped": int(stopped.sum())}
+        return found
+
+    def run(self, probe_file: str) -> Run:
+        settings, labels, generation = self.settings, self.labels, self.generation
+        run: Run = {
+            **dict.fromkeys(["auc_nested", "auc_shuffled"]),
+            "benchmark": settings.chosen,
+            "problems": len(labels),
+            "accuracy": float(labels.mean()),
+            "majority": float(max(labels.mean(), 1 - labels.mean())),
+            "sampler": asdict(generation.sampler),
+            "captured": list(generation.steps),
+            "features": self.folder,
+        }
+        if reason := shortage(labels):
+            log.warning(f"No AUC for {self.model.path}: {reason} Use more problems, or harder or easier ones.")
+            return run | {"skipped": reason}
+        streams = {name: stream for name, stream in self.features.streams.items() if name != CONFIDENCE}
+        grids = {k: Grid.fit(v, labels, self.prober, settings.shuffles, self.job.seed) for k, v in streams.items()}
+        run["streams"] = {name: grid.summary(generation.steps) for name, grid in grids.items()}
+        run |= {key: value for key, value in run["streams"]["tokens"].items() if key.startswith("auc_")}
+        run["selective"] = self._selective(grids["tokens"].log_odds())
+        if settings.controls:
+            run |= self._controls() | ({"best_of": self._best_of(grids["tokens"])} if settings.best_of > 1 else {})
+        form = self.problem_set.form(settings.chosen, self.model)
+        fitting = (settings.components, settings.max_lost, self.model.weights_key, form)
+        probe = fit_saved(self.tokens, labels, grids["tokens"], generation, *fitting)
+        if probe is not None and self.model.spec.process.diffuses:
+            probe.write(path := self.job.new_file(probe_file))
+            run["probe"] = {"file": str(path), "threshold": probe.threshold, "max_lost": probe.max_lost}
+            run |= {"live": self._live(probe)} if self.kept_back.items else {}
+        return run
+
+
+def _ar_model(job: Job, name: str) -> LanguageModel:
+    model = LanguageModel(locate(name), job.loading, job.chat)
+    require(model.spec.process.left_to_right, f"task.ar={name} is not a causal model.")
+    return model
+
+
+def _ar_controls(job: Job, settings: Settings, name: str, studied: list[tuple[Run, ProblemSet, np.ndarray]]) -> None:
+    """An AR model's last prompt token, probed for the diffusion model's success and for its own."""
+    model, prober = _ar_model(job, name), Prober(settings.components, settings.jobs or -1)
+    for run, problem_set, labels in studied:
+        try:
+            features, own, _ = _answers(
+                job, model, problem_set, Generation(model.sampler(temperature=0.0), job.seed, (0,), 1)
+            )
+        except UserError as error:  # the rest of the study is done, and must not be lost
+            log.warning(f"The AR control is left out. {error}")
+            continue
+        cells = cells_of(features.streams["tokens"])
+        run.setdefault("controls", {})["ar_diffusion_labels"] = controls.probed(cells, labels, prober)
+        run["controls"]["ar_own_labels"] = controls.probed(cells, own, prober) | {"accuracy": float(own.mean())}
+
+
+@register("task", "probe")
+def evaluate(job: Job, settings: Settings) -> list[Run]:
+    studied, lines = [], []
+    if settings.ar is not None:
+        _ar_model(job, settings.ar)  # a wrong one fails before anything is generated
+    for number, (model, entry) in enumerate(job.models(), 1):
+        study = _Study(job, settings, model)
+        run = entry | study.run("probe.json" if len(job.checkpoints) == 1 else f"probe-{number}.json")
+        studied.append((run, study.problem_set, study.labels))
+        for item, answer, right in zip(
+            study.problem_set.items, study.features.answers, study.labels.tolist(), strict=True
+        ):
+            line = {"checkpoint": entry["checkpoint"], "prompt": item.question, "prediction": answer, "correct": right}
+            lines.append(json.dumps(line | {"reference": item.reference}) + "\n")
+        del study
+    write_text(job.new_file("predictions.jsonl"), "".join(lines))
+    if settings.ar is not None:
+        _ar_controls(job, settings, settings.ar, studied)
+    runs = [run for run, _, _ in studied]
+    report(runs, job)
+    return runs

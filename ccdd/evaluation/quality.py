@@ -1,0 +1,135 @@
+"""The quality and diversity of sets of samples, with 95% intervals. docs/sweeps.md defines each figure."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from ccdd.data.corpus import Language
+
+GROUPS = 20  # of the jackknife
+REPEATED_GRAM = 4
+Numbers = Sequence[float] | np.ndarray
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Scored:
+    text: str
+    tokens: list[int]  # those that were generated, in the model's own vocabulary
+    nfe: int = 0
+    judge_nats: float = 0.0
+    judge_tokens: int = 0
+
+
+class Estimate(NamedTuple):
+    value: float
+    interval: Interval | None
+
+
+def ngrams(tokens: Sequence[int], n: int) -> list[tuple[int, ...]]:
+    return list(zip(*(tokens[i:] for i in range(n)), strict=False))
+
+
+def entropy(tokens: Sequence[int]) -> float:
+    """Of one sample's token frequencies, in nats."""
+    return -sum(count / len(tokens) * math.log(count / len(tokens)) for count in Counter(tokens).values())
+
+
+def repetition(tokens: Sequence[int]) -> float:
+    """The share of a sample's 4-grams that it has used before."""
+    grams = ngrams(tokens, REPEATED_GRAM)
+    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+def ratio(numerators: Numbers, denominators: Numbers | None = None) -> Estimate:
+    """Σ numerators / Σ denominators (the mean, without any), over independent items, with a t interval."""
+    top = np.asarray(numerators, dtype=float)
+    bottom = np.ones_like(top) if denominators is None else np.asarray(denominators, dtype=float)
+    value = float(top.sum() / bottom.sum()) if bottom.sum() else math.nan
+    if len(top) < 2 or math.isnan(value):
+        return Estimate(value, None)
+    error = (top - value * bottom).std(ddof=1) * math.sqrt(len(top)) / bottom.sum()
+    margin = float(stats.t.ppf(0.975, len(top) - 1) * error)
+    return Estimate(value, (value - margin, value + margin))
+
+
+def proportion(hits: int, count: int) -> Estimate:
+    """With Wilson's interval, which is still right at 0% and 100%."""
+    low, high = stats.binomtest(hits, count).proportion_ci(method="wilson")
+    return Estimate(hits / count, (float(low), float(high)))
+
+
+def variety(seeds: Sequence[Sequence[Scored]], items: Callable[[Scored], Iterable[Hashable]], share: bool) -> Estimate:
+    """How many different items one seed's samples hold (or their share of all its items), averaged over the seeds.
+
+    It depends on the number of samples, which rules out the bootstrap. The interval is a grouped jackknife's, and
+    errs on the wide side.
+    """
+    groups = min(GROUPS, *map(len, seeds))
+    values, variance = [], 0.0
+    for samples in seeds:
+        parts = [[item for sample in samples[group::groups] for item in items(sample)] for group in range(groups)]
+        holders = Counter(item for part in parts for item in set(part))
+        total = sum(map(len, parts))
+        values.append(len(holders) / (max(total, 1) if share else 1))
+        without = [
+            (len(holders) - sum(holders[item] == 1 for item in set(part))) / (max(total - len(part), 1) if share else 1)
+            for part in parts
+        ]
+        variance += (groups - 1) * float(np.var(without))
+    value = float(np.mean(values))
+    if groups < 2:
+        return Estimate(value, None)
+    margin = float(stats.t.ppf(0.975, groups - 1)) * math.sqrt(variance) / len(seeds)
+    return Estimate(value, (value - margin, value + margin))
+
+
+def summarise(seeds: Sequence[Sequence[Scored]], language: Language | None, judged: bool) -> dict[str, Estimate]:
+    """`seeds` holds the samples of each seed. They are pooled, except for the figures that count different things."""
+    samples = [sample for seed in seeds for sample in seed]
+    figures = {"nfe": ratio([sample.nfe for sample in samples])}
+    if judged:
+        nats, bounds = ratio([sample.judge_nats for sample in samples], [sample.judge_tokens for sample in samples])
+        figures["gen_ppl"] = Estimate(math.exp(nats), bounds and (math.exp(bounds[0]), math.exp(min(bounds[1], 700))))
+    figures["entropy"] = ratio([entropy(sample.tokens) for sample in samples])
+    figures["repetition"] = ratio([repetition(sample.tokens) for sample in samples])
+    for n in (1, 2, 3):
+        figures[f"distinct_{n}"] = variety(seeds, lambda sample, n=n: ngrams(sample.tokens, n), share=True)  # type: ignore[misc]
+    if language is not None:
+        valid = {sample.text: [language.canonical(sample.text)] * language.is_valid(sample.text) for sample in samples}
+        figures["validity"] = proportion(sum(len(valid[sample.text]) for sample in samples), len(samples))
+        figures["coverage"] = variety(seeds, lambda sample: valid[sample.text], share=False)
+    return figures
+
+
+def expected_coverage(draws: float, size: int) -> float:
+    """How many of `size` equally likely texts that many draws are expected to hit."""
+    return draws if size > 1e15 else -size * math.expm1(draws * math.log1p(-1 / size))
+
+
+def collapse_signs(
+    cell: dict[str, Estimate], real: dict[str, Estimate], language: Language | None, count: int, as_many: bool
+) -> list[str]:
+    """The ways in which a cell is clearly less varied than real text: its whole interval lies past a threshold.
+
+    `count` is the samples of one seed. Distinct n-grams compare only if there are `as_many` real texts.
+    """
+
+    def bounds(name: str) -> Interval:
+        return cell[name].interval or (cell[name].value, cell[name].value)
+
+    signs = {
+        "low entropy": bounds("entropy")[1] < 0.95 * real["entropy"].value,
+        "repetition": bounds("repetition")[0] > real["repetition"].value + 0.05,
+        "few distinct 3-grams": as_many and bounds("distinct_3")[1] < 0.8 * real["distinct_3"].value,
+    }
+    if language is not None:
+        signs["low coverage"] = bounds("coverage")[1] < 0.9 * expected_coverage(
+            cell["validity"].value * count, language.size
+        )
+    return [name for name, present in signs.items() if present]

@@ -1,0 +1,58 @@
+"""The outside causal model that scores samples for `gen_ppl`."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ccdd.common.errors import UserError, require
+from ccdd.diffusion.likelihood import cross_entropy, summed
+from ccdd.diffusion.process import Clean
+from ccdd.models.generate import padded
+from ccdd.models.location import Loading, locate
+from ccdd.models.model import LanguageModel
+
+WINDOW = 1024  # at most, with the start token
+PASS_TOKENS = 4096
+
+
+class Judge:
+    def __init__(self, name: str, device: torch.device) -> None:
+        fix = "Set task.judge to a causal language model's hub id or folder, or to null to go without gen_ppl."
+        try:
+            self.model = LanguageModel(locate(name), Loading(device, precision="32-true"), chat=False)
+        except UserError as error:
+            raise UserError(f"{error}\n{fix}") from error
+        spec = self.model.spec
+        require(spec.name == "causal", f"The judge {name!r} is not a causal model of transformers. {fix}")
+        self.start, self.window = spec.framing.opening(first_is_given=False), min(spec.seq_len, WINDOW)
+
+    def _nats(self, windows: list[tuple[int, list[int], int]]) -> list[float]:
+        model = self.model
+        tokens, real = padded([ids for _, ids, _ in windows], 0, model.device)
+        contexts = tokens.new_tensor([context for _, _, context in windows])
+        scored = torch.arange(tokens.shape[1], device=model.device) >= contexts[:, None]
+        clean = Clean(tokens, scored if real is None else scored & real, real)
+        hidden = model.spec.process.predict_directly(model.denoiser, clean)[clean.scored]
+        return summed(model.denoiser.head, hidden, clean.scored, cross_entropy, tokens).tolist()
+
+    def score(self, texts: Sequence[str], prompts: Sequence[str]) -> list[tuple[float, int]]:
+        """Each text's nats and its number of the judge's tokens, without those of the prompt that it begins with.
+
+        A start token comes first, so every token is scored. A text longer than the judge's window is read in windows
+        that overlap by half.
+        """
+        windows = []  # (text, ids, how many of them are only context)
+        for number, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):
+            ids, offsets = self.model.spec.tokenizer.encode_with_offsets(text)
+            ids, done = self.start + ids, len(self.start) + sum(end <= len(prompt) for _, end in offsets if prompt)
+            while done < len(ids):
+                begin = max(0, min(done - self.window // 2, len(ids) - self.window))
+                windows.append((number, ids[begin : begin + self.window], done - begin))
+                done = begin + self.window
+        scores = [(0.0, 0)] * len(texts)
+        windows.sort(key=lambda window: len(window[1]))
+        while windows:
+            group = [windows.pop() for _ in range(min(len(windows), PASS_TOKENS // len(windows[-1][1])))]
+            for (number, ids, context), nats in zip(group, self._nats(group), strict=True):
+                scores[number] = (scores[number][0] + nats, scores[number][1] + len(ids) - context)
+        return scores

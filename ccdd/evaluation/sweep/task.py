@@ -1,0 +1,126 @@
+"""`task=sweep`: sample quality over steps, guidance, reveal rules and seeds, beside real held-out text."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveInt
+from tqdm.auto import tqdm
+
+from ccdd import __version__
+from ccdd.common.devices import device_name
+from ccdd.common.registry import register
+from ccdd.common.storage import fingerprint, remembered
+from ccdd.evaluation.job import Job, Run, axis
+from ccdd.evaluation.quality import Estimate, Scored, collapse_signs, ratio, summarise
+from ccdd.evaluation.sweep.judge import Judge
+from ccdd.evaluation.sweep.report import plot_sweep, print_sweep
+from ccdd.models.generate import Sample
+from ccdd.models.held_out import canvases_like, held_out_samples
+from ccdd.models.model import LanguageModel
+from ccdd.sampling.settings import Sampler
+
+log = logging.getLogger(__name__)
+CELL_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    judge: str | None
+    num_samples: PositiveInt
+    seeds: list[int] | int | None
+    sampler: dict[str, Any] = field(default_factory=dict)  # a list is an axis; None is the checkpoint's own
+
+
+def _samplers(model: LanguageModel, options: dict[str, Any]) -> list[Sampler]:
+    axes = {name: axis(value, name) for name, value in options.items()}
+    if not model.spec.is_joint:  # these act on the latent, so they would only repeat cells
+        axes |= {"guidance": [1.0], "solver": [None]}
+    return list(
+        dict.fromkeys(model.sampler(**dict(zip(axes, values, strict=True))) for values in product(*axes.values()))
+    )
+
+
+class _Sweep:
+    """Each cell and seed is a file under `cells/`, named by all that affects it, so a repeated command resumes."""
+
+    def __init__(self, job: Job, settings: Settings) -> None:
+        self.job, self.settings = job, settings
+        self.seeds = axis(job.seed if settings.seeds is None else settings.seeds, "seeds")
+        self.judge: Judge | None = None
+        folder = Path(settings.judge or "")  # a judge in a folder may be replaced under the same name
+        files = sorted(folder.iterdir()) if settings.judge and folder.is_dir() else []
+        self.judge_key = [settings.judge, [(file.name, file.stat().st_mtime_ns) for file in files]]
+
+    def _score(self, samples: list[Sample], judged: bool) -> list[Scored]:
+        scores = [(0.0, 0)] * len(samples)
+        if judged and self.settings.judge is not None:
+            self.judge = self.judge or Judge(self.settings.judge, self.job.device)
+            prompts = ["".join(given.text for given in sample.canvas.given) for sample in samples]
+            scores = self.judge.score([sample.text for sample in samples], prompts)
+        return [
+            Scored(sample.text, sample.tokens[sample.canvas.given_end :], sample.nfe, *score)
+            for sample, score in zip(samples, scores, strict=True)
+        ]
+
+    def _cell(self, key: list[Any], draw: Callable[[], list[Sample]], judged: bool) -> tuple[list[Scored], float]:
+        """The scored samples, and the seconds that drawing one took."""
+        name = fingerprint(CELL_FORMAT, __version__, key, judged and self.judge_key, self.settings.num_samples)
+
+        def compute() -> dict[str, Any]:
+            start, samples = time.perf_counter(), draw()
+            seconds = (time.perf_counter() - start) / len(samples)
+            scored = [asdict(sample) for sample in self._score(samples, judged)]
+            return {"format": CELL_FORMAT, "key": key, "seconds": seconds, "samples": scored}
+
+        stored = remembered(self.job.folder / "cells" / f"{name}.json", compute)
+        return [Scored(**sample) for sample in stored["samples"]], stored["seconds"]
+
+    def run(self, model: LanguageModel) -> Run:
+        job, spec, count = self.job, model.spec, self.settings.num_samples
+        samplers, (source, split) = _samplers(model, self.settings.sampler), job.held_out(model)
+        language = source.language(job.row_length(model))
+        judged = self.settings.judge is not None and source.default_tokenizer != "chars"  # digits are not English
+        # Real text goes first, so a judge that cannot be loaded fails before anything is sampled.
+        held_out = held_out_samples(split, spec.tokenizer, count)
+        texts, _ = self._cell(["real", split.key], lambda: held_out, judged)
+        real = summarise([texts], language, judged)
+        del real["nfe"]
+        setup = [device_name(job.device), job.batch_size]  # these move the seconds
+        weights = [model.identity(), split.key, *setup]
+
+        cells, canvases = [], canvases_like(held_out, count)
+        for sampler in tqdm(samplers, "Sweeping", unit="cell", leave=False, disable=None):
+            draws = {seed: partial(model.sample, canvases, sampler, seed, job.batch_size) for seed in self.seeds}
+            results = [self._cell([*weights, asdict(sampler), seed], draw, judged) for seed, draw in draws.items()]
+            figures = summarise([samples for samples, _ in results], language, judged)
+            figures["seconds"] = ratio([seconds for _, seconds in results])
+            signs = collapse_signs(figures, real, language, count, as_many=len(texts) == count)
+            outcome = {"samples": count * len(self.seeds), "collapsed": bool(signs), "collapse_signs": signs}
+            cells.append(asdict(sampler) | _entries(figures) | outcome)
+        return {
+            "judge": self.settings.judge if judged else None,
+            "seeds": self.seeds,
+            "real": _entries(real) | {"samples": len(texts)},
+            "cells": cells,
+            "data": split.info,
+        }
+
+
+def _entries(figures: dict[str, Estimate]) -> dict[str, Any]:
+    return {key: value for name, pair in figures.items() for key, value in zip((name, f"{name}_ci"), pair, strict=True)}
+
+
+@register("task", "sweep")
+def evaluate(job: Job, settings: Settings) -> list[Run]:
+    job.require_text()
+    sweep = _Sweep(job, settings)
+    runs = [entry | sweep.run(model) for model, entry in job.models()]
+    print_sweep(runs)
+    plot_sweep(runs, job.new_file("sweep.png"))
+    return runs

@@ -1,1 +1,0 @@
-"""Figures that both training and evaluation report."""

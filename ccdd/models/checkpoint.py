@@ -1,0 +1,85 @@
+"""Finding, reading and writing checkpoint files. docs/checkpoints.md gives the format."""
+
+import shutil
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.storage import atomic_write
+
+FORMAT = 1
+FOLDER, LAST, PREVIOUS, BEST = "checkpoints", "last.ckpt", "previous.ckpt", "best.ckpt"
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+def find_checkpoint(location: str | Path) -> Path:
+    """A `.ckpt` file, or the last checkpoint of a run folder."""
+    path = Path(location).expanduser()
+    require(path.exists(), f"There is no checkpoint at {path}. Give a run folder or a .ckpt file.")
+    if path.is_file():
+        return path
+    folder = path / FOLDER if (path / FOLDER).is_dir() else path
+    others = ", ".join(sorted(str(file) for file in folder.glob("*.ckpt")))
+    fix = f"Name one of its files: {others}." if others else "Give the folder of a run that has saved one."
+    require((folder / LAST).is_file(), f"{path} holds no {LAST}. {fix}")
+    return folder / LAST
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """The file's contents, after checking every checksum in it. Tensors are mapped, not copied."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            broken = archive.testzip()
+        if broken is not None:
+            raise zipfile.BadZipFile(f"{broken} fails its checksum")
+    except PermissionError:
+        raise
+    except Exception as error:  # damage can surface as almost any error of the zip reader
+        previous = path.with_name(PREVIOUS)
+        fix = f"Use the one before it, {previous}." if previous != path and previous.exists() else "Copy it again."
+        raise DamagedCheckpoint(
+            f"{path} is cut off or damaged, or is not a checkpoint ({first_line(error)}).\n{fix}"
+        ) from error
+    foreign = f"{path} is not a CCDD checkpoint. Give a run folder or a .ckpt file that `ccdd train` wrote."
+    try:
+        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:
+        raise UserError(foreign) from error
+    require(isinstance(contents, dict) and isinstance(contents.get("ccdd"), dict), foreign)
+    version = contents["ccdd"].get("format")
+    require(version == FORMAT, f"{path} has format {version}, and this release reads format {FORMAT}. Upgrade ccdd.")
+    return contents
+
+
+def write_checkpoint(contents: dict[str, Any], path: Path, copies: Sequence[Path] = (), rotate: bool = True) -> None:
+    """Replace `path`, keeping what it held as `previous.ckpt`. Killed at any moment, it leaves only whole files.
+
+    The copies come first, so that a run resumed from `path` never believes in a best checkpoint that was not written.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        try:
+            torch.save(contents, file)
+        except RuntimeError as error:  # torch's writer hides a failed write behind an error of its own
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+        file.flush()
+        for copy in copies:
+            with open(file.name, "rb") as source, atomic_write(copy) as target:
+                shutil.copyfileobj(source, target)
+        if rotate and path.exists():
+            _keep_as(path, path.with_name(PREVIOUS))
+
+
+def _keep_as(path: Path, other: Path) -> None:
+    other.unlink(missing_ok=True)
+    try:
+        other.hardlink_to(path)  # `path` stays in place until the new file replaces it
+    except OSError:
+        path.rename(other)  # a file system without links

@@ -1,0 +1,1 @@
+"""Checkpoints of other diffusion codebases, converted to our own networks."""

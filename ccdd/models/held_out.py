@@ -1,0 +1,26 @@
+"""Held-out rows in the form of samples, to start from or to compare with."""
+
+import numpy as np
+
+from ccdd.data.store import Split
+from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.models.generate import Sample
+from ccdd.sampling.canvas import Canvas, Given
+
+
+def held_out_samples(split: Split, tokenizer: Tokenizer, count: int) -> list[Sample]:
+    """Up to `count` rows, spread over the split. Each canvas holds the row's prompt, if it has one."""
+    count = min(count, len(split))
+    batch = split.batch(np.arange(count) * len(split) // count)
+    samples = []
+    for index, (row, real, scored) in enumerate(zip(batch.tokens, batch.real, batch.scored, strict=True)):
+        prompt = row[real & ~scored].tolist()
+        given = [Given(0, len(prompt), tokenizer.decode(prompt))] if prompt else []
+        canvas = Canvas(prompt + [tokenizer.mask_id] * (len(row) - len(prompt)), given)
+        tokens = canvas.trim(row[real].tolist(), tokenizer, split.info["layout"])
+        samples.append(Sample(index, canvas.render(tokenizer.pieces(tokens)), tokens, 0, canvas, []))
+    return samples
+
+
+def canvases_like(samples: list[Sample], count: int) -> list[Canvas]:
+    return [samples[index % len(samples)].canvas for index in range(count)]

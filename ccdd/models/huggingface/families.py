@@ -1,0 +1,123 @@
+"""How each family of outside models maps onto a stock class of transformers. No remote code is ever run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ccdd.common.errors import UserError, first_line, require
+from ccdd.models.huggingface.network import Reading
+from ccdd.models.location import Location
+from ccdd.sampling.settings import Sampler
+
+# What LLaDA's config may say if its network is to be a Llama. A key that is absent has the first value.
+LLADA_FORM: dict[str, tuple[Any, ...]] = {
+    "block_type": ("llama",),
+    "activation_type": ("silu",),
+    "layer_norm_type": ("rms",),
+    "rope": (True,),
+    "layer_norm_with_affine": (True,),
+    "block_group_size": (1,),
+    **dict.fromkeys(
+        (
+            *("alibi", "include_bias", "include_qkv_bias", "bias_for_layer_norm", "attention_layer_norm"),
+            *("input_emb_norm", "scale_logits", "multi_query_attention", "num_experts"),
+        ),
+        (False, None),
+    ),
+}
+LLADA_NAMES = {
+    r"^model\.transformer\.wte\.": "model.embed_tokens.",
+    r"^model\.transformer\.ln_f\.": "model.norm.",
+    r"^model\.transformer\.ff_out\.": "lm_head.",
+    r"^model\.transformer\.blocks\.": "model.layers.",
+    **{rf"\.{name}_proj\.": f".self_attn.{name}_proj." for name in "qkv"},
+    r"\.attn_out\.": ".self_attn.o_proj.",
+    r"\.up_proj\.": ".mlp.up_proj.",
+    r"\.ff_proj\.": ".mlp.gate_proj.",
+    r"\.ff_out\.": ".mlp.down_proj.",
+    r"\.attn_norm\.": ".input_layernorm.",
+    r"\.ff_norm\.": ".post_attention_layernorm.",
+}
+OWN_KEYS = ("model_type", "architectures", "auto_map", "transformers_version")
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    model_class: Any
+    config: Any
+    reading: Reading
+    sampler: Sampler
+    mask_id: int | None = None  # None: the tokenizer's
+    tokenizer_class: str = "AutoTokenizer"
+    renamed: dict[str, str] = field(default_factory=dict)
+
+
+def _llada(origin: Location) -> Family:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    given = origin.config
+    for key, allowed in LLADA_FORM.items():
+        value = given.get(key, allowed[0])
+        require(value in allowed, f"{origin.name} is a LLaDA with {key}={value}, which is not supported.")
+    config = LlamaConfig(
+        vocab_size=given.get("embedding_size") or given["vocab_size"],
+        hidden_size=given["d_model"],
+        intermediate_size=given.get("mlp_hidden_size") or given["mlp_ratio"] * given["d_model"],
+        num_hidden_layers=given["n_layers"],
+        num_attention_heads=given["n_heads"],
+        num_key_value_heads=given.get("n_kv_heads") or given["n_heads"],
+        max_position_embeddings=given["max_sequence_length"],
+        rms_norm_eps=given["rms_norm_eps"],
+        rope_parameters={"rope_type": "default", "rope_theta": given["rope_theta"]},
+        tie_word_embeddings=given["weight_tying"],
+        bos_token_id=None,
+        eos_token_id=given["eos_token_id"],
+        is_causal=False,
+    )
+    sampler = Sampler(steps=128, reveal="llada", block_size=32, temperature=0.0)
+    mask_id = given["mask_token_id"]
+    return Family("llada", LlamaForCausalLM, config, "masked", sampler, mask_id, "PreTrainedTokenizerFast", LLADA_NAMES)
+
+
+def _dream(origin: Location) -> Family:
+    from transformers import Qwen2Config, Qwen2ForCausalLM
+
+    given = {key: value for key, value in origin.config.items() if key not in OWN_KEYS}
+    require(not given.get("use_sliding_window"), f"{origin.name} is a Dream with a sliding window: not supported.")
+    config, sampler = Qwen2Config(**given, is_causal=False), Sampler(steps=128, reveal="dream", temperature=0.0)
+    return Family("dream", Qwen2ForCausalLM, config, "shifted", sampler, given["mask_token_id"], "Qwen2Tokenizer")
+
+
+def _stock(origin: Location) -> Family:
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    kind, saved_as = origin.kind, " ".join(origin.config.get("architectures") or [])
+    masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not origin.config.get("is_decoder")
+    require(
+        (masked or kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        and not origin.config.get("is_encoder_decoder"),
+        f"{origin.name} has model_type {kind!r} ({saved_as or 'no class named'}), which is not supported. "
+        "Give one of our models, LLaDA, Dream, or a masked or causal language model that transformers knows.",
+    )
+    own_classes = [path.rpartition(".")[2] for path in origin.config.get("auto_map", {}).values() if "." in path]
+    require(  # such as a diffusion model on a Llama config, which would quietly be read causally
+        not any(name in saved_as.split() and not hasattr(transformers, name) for name in own_classes),
+        f"{origin.name} is a {saved_as}, which needs its own code. No remote code is run, so it is not supported.",
+    )
+    config = transformers.AutoConfig.from_pretrained(origin.name, revision=origin.revision, trust_remote_code=False)
+    if masked:
+        sampler = Sampler(steps=128, reveal="confidence", temperature=0.0)
+        return Family("masked", transformers.AutoModelForMaskedLM, config, "masked", sampler)
+    return Family("causal", transformers.AutoModelForCausalLM, config, "causal", Sampler())
+
+
+def family_of(origin: Location) -> Family:
+    try:
+        return {"llada": _llada, "dream": _dream}.get(origin.kind.lower(), _stock)(origin)
+    except UserError:
+        raise
+    except KeyError as error:
+        raise UserError(f"The config of {origin.name} lacks {error}. Copy it again.") from error
+    except Exception as error:  # transformers' validators raise their own kinds
+        raise UserError(f"The config of {origin.name} cannot be used: {first_line(error)}") from error

@@ -1,0 +1,94 @@
+"""A transformers language model as a denoiser."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from ccdd.backbones.head import chunks
+from ccdd.diffusion.denoiser import Cache, Denoised, Inputs
+
+# Which output predicts position i: its own, that at i − 1 with full attention (Dream), or that at i − 1 causally.
+Reading = Literal["masked", "shifted", "causal"]
+
+
+class OutsideNetwork(nn.Module):
+    """Implements `Denoiser`, and is its own `Head`. It has no clocks, and keeps the dtype that it was loaded in.
+
+    Layer 0 is the embedding, and the last layer is after the final norm. A causal model's states at position i are
+    those that predict token i, as in our own. The others' are left in place.
+    """
+
+    latent_dim, self_conditioning = 0, False
+
+    def __init__(self, model: Any, reading: Reading, mask_id: int) -> None:
+        super().__init__()
+        self.model, self.reading, self.mask_id = model, reading, mask_id
+        self.columns: int = model.get_input_embeddings().num_embeddings
+        parameters = inspect.signature(self.body.forward).parameters
+        self.cache_name = "cache" if "cache" in parameters else "past_key_values"
+        self.no_cache = {"use_cache": False} if "use_cache" in parameters else {}
+        self.output_kind: Any = None
+
+    @property
+    def head(self) -> "OutsideNetwork":
+        return self
+
+    @property
+    def body(self) -> Any:
+        """The module whose output the model's own head is applied to."""
+        base = self.model.base_model
+        return getattr(base, "decoder", base)
+
+    def _run(self, tokens: Tensor, **options: Any) -> tuple[Any, list[Tensor]]:
+        with torch.autocast(tokens.device.type, enabled=False):
+            output = self.body(input_ids=tokens.to(self.model.device), **options)
+        self.output_kind = type(output)
+        states = (*(output.hidden_states or ()), output.last_hidden_state)
+        return output, [state.to(tokens.device) for state in states]
+
+    def _causal(self, tokens: Tensor, with_states: bool, cache: Cache | None) -> list[Tensor]:
+        """Padding comes last, so it needs no mask. Position 0 has no prediction, and a start token stands there."""
+        start = 0 if cache is None else cache.length
+        inputs = tokens[:, max(start - 1, 0) : max(tokens.shape[1] - 1, 1)]
+        inputs = inputs.masked_fill(inputs == self.mask_id, 0)  # only where a row has not been written yet
+        ones = torch.ones(len(inputs), max(start - 1, 0) + inputs.shape[1], dtype=torch.long, device=self.model.device)
+        options = self.no_cache if cache is None else {"use_cache": True, self.cache_name: cache.outside}
+        output, states = self._run(inputs, attention_mask=ones, output_hidden_states=with_states, **options)
+        if cache is not None:
+            cache.length, cache.outside = inputs.shape[1] + max(start, 1), getattr(output, self.cache_name)
+        return states if start else [torch.cat([state[:, :1], state], 1)[:, : tokens.shape[1]] for state in states]
+
+    def forward(self, inputs: Inputs) -> Denoised:
+        tokens, attention_mask, layers = inputs.tokens, inputs.attention_mask, inputs.layers
+        if self.reading == "causal":
+            *states, hidden = self._causal(tokens, bool(layers), inputs.cache)
+        else:
+            real = torch.ones_like(tokens) if attention_mask is None else attention_mask.long()
+            options = {"attention_mask": real.to(self.model.device), "output_hidden_states": bool(layers)}
+            *states, hidden = self._run(tokens.masked_fill(tokens >= self.columns, 0), **options, **self.no_cache)[1]
+        if self.reading == "shifted":
+            hidden = torch.cat([hidden[:, :1], hidden[:, :-1]], 1)
+        return Denoised(hidden, None, {"tokens": {layer: states[layer] for layer in layers}})
+
+    def _apply_head(self, hidden: Tensor) -> Tensor:
+        """The model's own forward pass with its body replaced by `hidden`, so that any head, cap or scale applies."""
+        body, output = self.body, self.output_kind(last_hidden_state=hidden[None].to(self.model.device))
+        hooked = vars(body).get("forward")  # a device map puts its own here
+        body.forward = lambda *_, **__: output
+        try:
+            with torch.autocast(hidden.device.type, enabled=False):
+                ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.model.device)
+                return self.model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0].to(hidden.device)
+        finally:
+            del body.forward
+            if hooked is not None:
+                body.forward = hooked
+
+    def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        for rows in chunks(hidden, self.columns):
+            logits = self._apply_head(hidden[rows]).float()
+            logits[:, self.mask_id : self.mask_id + 1] = -torch.inf  # a causal model's lies past the last column
+            yield rows, logits

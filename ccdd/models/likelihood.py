@@ -1,0 +1,127 @@
+"""The likelihood figures, for validation and `task=perplexity` alike. docs/perplexity.md says what each means."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from ccdd.data.batch import Batch
+from ccdd.diffusion.denoiser import Denoiser
+from ccdd.diffusion.likelihood import latent_nats, token_nats
+from ccdd.diffusion.noise import GOLDEN_RATIO, Noise
+from ccdd.diffusion.process import Clean
+from ccdd.encoders.base import Encoder
+from ccdd.models.settings import LikelihoodSettings
+from ccdd.models.spec import ModelSpec
+from ccdd.sampling.canvas import Framing
+
+GROUPS = 20
+
+
+def framed(clean: Clean, framing: Framing) -> Clean:
+    """With an outside model's special tokens around each row. They are never noised or scored."""
+    opening = framing.opening(first_is_given=False)
+    room = (len(opening), len(framing.after))
+    real = torch.ones_like(clean.scored) if clean.attention_mask is None else clean.attention_mask
+    ends, tokens = real.sum(1, keepdim=True) + len(opening), F.pad(clean.tokens, room)
+    tokens[:, : len(opening)] = tokens.new_tensor(opening)
+    for offset, token in enumerate(framing.after):
+        tokens.scatter_(1, ends + offset, token)
+    real = torch.arange(tokens.shape[1], device=tokens.device) < ends + len(framing.after)
+    return Clean(tokens, F.pad(clean.scored, room), None if clean.attention_mask is None else real)
+
+
+def clean_batch(batch: Batch, spec: ModelSpec, encoder: Encoder | None) -> Clean:
+    """The batch with its targets: from the cache if they came with it, else from one encoder pass."""
+    mask = batch.attention_mask
+    if spec.framing != Framing():
+        return framed(Clean(batch.tokens, batch.scored, mask), spec.framing)
+    if encoder is None:
+        return Clean(batch.tokens, batch.scored, mask)
+    latents = encoder(batch.tokens, mask) if batch.latents is None else batch.latents.float()
+    reencode = (lambda tokens: encoder(tokens, mask)) if spec.latent_masking == "reencode" else None
+    return Clean(batch.tokens, batch.scored, mask, latents, reencode)
+
+
+class NatsPerToken(Metric):
+    """Σ nats / Σ tokens over sequences, with the standard error of that ratio.
+
+    Sequences whose noise levels are stratified together are not independent, so the error is taken between groups
+    that were stratified separately. It covers both the choice of text and the estimator's noise.
+    """
+
+    full_state_update = False
+    higher_is_better = False
+    sums: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("sums", torch.zeros(3, GROUPS, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, nats: Tensor, tokens: Tensor, text_bytes: Tensor, group: Tensor) -> None:
+        """Each is [B]. A sequence without scored tokens counts for nothing."""
+        terms = torch.stack([nats.double(), tokens.double(), text_bytes.double()])
+        self.sums.index_add_(1, group, terms.where(tokens > 0, 0))
+
+    def compute(self) -> dict[str, Tensor]:
+        (nats, tokens, text_bytes), count = self.sums.sum(1), self.sums[1].count_nonzero()
+        mean = nats / tokens
+        residual = (self.sums[0] - mean * self.sums[1]).square().sum()
+        stderr = ((residual * count / (count - 1)).sqrt() / tokens).where(count > 1, torch.nan)
+        return {"nats": mean, "stderr": stderr, "bits_per_byte": nats / text_bytes / math.log(2), "tokens": tokens}
+
+
+def measures(spec: ModelSpec) -> list[str]:
+    """The figures that mean something for this model. The first picks its best checkpoint."""
+    if spec.process.schedule.latents_only:
+        return ["nll_joint_bound"]
+    return ["ppl_bound", "ppl_paper", "nll_joint_bound"] if spec.is_joint else ["ppl_bound"]
+
+
+class Likelihoods(nn.Module):
+    """A row's noise follows from (seed, row), so no figure depends on the batch size or the number of devices."""
+
+    def __init__(self, spec: ModelSpec, encoder: Encoder | None, settings: LikelihoodSettings, seed: int) -> None:
+        super().__init__()
+        self.spec, self.encoder, self.settings, self.seed = spec, encoder, settings, seed
+        names = [name for name in measures(spec) if encoder is not None or name == "ppl_bound"]
+        self.metrics = {name: NatsPerToken() for name in names}
+        self.registered = nn.ModuleDict(self.metrics)  # so that they follow this module to its device
+
+    def _estimate(self, name: str, model: Denoiser, clean: Clean, quantile: Tensor, noise: Noise) -> Tensor:
+        process, t_min = self.spec.process, self.settings.t_min
+        if name != "nll_joint_bound":
+            return token_nats(
+                model, process, clean, quantile, noise, self.settings.p_r if name == "ppl_paper" else None
+            )
+        tokens = token_nats(model, process, clean, quantile, noise, 0.0, t_min)
+        return tokens + latent_nats(model, process, clean, quantile, noise.fork("latents"), t_min)
+
+    @torch.no_grad()
+    def update(self, model: Denoiser, batch: Batch) -> None:
+        clean = clean_batch(batch, self.spec, self.encoder)
+        draws = self.settings.draws if self.spec.process.diffuses else 1  # the others are exact
+        noise = Noise(batch.index, ("likelihood", self.seed))
+        # Levels are spread over a row's draws, and over the rows of its group.
+        group = batch.index % GROUPS
+        first = Noise(group, noise.context).uniform("level", dtype=torch.float64)
+        offset = (first + (batch.index // GROUPS).double() * GOLDEN_RATIO) % 1
+        for name, metric in self.metrics.items():
+            nats = [self._estimate(name, model, clean, (i + offset) / draws, noise.fork(i)) for i in range(draws)]
+            metric.update(torch.stack(nats).mean(0), batch.scored.sum(1), batch.text_bytes, group)
+
+    def finish(self) -> dict[str, float]:
+        """The figures over all ranks since the last call."""
+        figures: dict[str, float] = {}
+        for name, metric in self.metrics.items():
+            result = metric.compute()
+            metric.reset()
+            value, stderr = result["nats"], result["stderr"]
+            if name.startswith("ppl"):
+                value, stderr = value.exp(), value.exp() * stderr
+            figures |= {name: float(value), f"{name}_stderr": float(stderr), "tokens": int(result["tokens"])}
+            if name == measures(self.spec)[0]:
+                figures["bits_per_byte"] = float(result["bits_per_byte"])
+        return figures

@@ -1,0 +1,119 @@
+"""What a `checkpoint` option points at, and what comes of opening it."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.options import Precision
+from ccdd.models.checkpoint import FOLDER, find_checkpoint
+from ccdd.models.huggingface.chat import Chat
+from ccdd.models.settings import Quantize, Weights
+from ccdd.models.spec import ModelSpec
+
+HUB_ID = re.compile(r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
+CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How to open a model. The last two apply to outside models alone."""
+
+    device: torch.device
+    weights: Weights = "auto"
+    precision: Precision = "auto"
+    device_map: str | None = None
+    quantize: Quantize | None = None
+
+
+@dataclass(frozen=True)
+class Opened:
+    spec: ModelSpec
+    denoiser: nn.Module
+    config: dict[str, Any] = field(default_factory=dict)  # the options of `ccdd train` that describe it
+    valid_key: str | None = None
+    step: int | None = None
+    weights: str = "raw"
+    chat: Chat | None = None
+
+
+@dataclass(frozen=True)
+class Location:
+    """`kind` is ckpt, reference, or the `model_type` of the config in a folder or on the hub."""
+
+    kind: str
+    name: str  # a path or a hub id
+    revision: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).exists()
+
+    @property
+    def short_name(self) -> str:
+        """The model's own name, without its owner or the folders above it."""
+        path = Path(self.name).absolute()
+        return path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
+
+    def file(self, name: str) -> Path | None:
+        """A file of the folder or the hub repository, if it has one."""
+        if self.is_local:
+            return path if (path := Path(self.name, name)).is_file() else None
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.revision))
+        except Exception as error:  # the hub and HTTP errors share no base class
+            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+                return None
+            raise UserError(
+                f"There is no checkpoint at {self.name}, and the hub did not give its {name}: {first_line(error)}\n"
+                "Check the name and the connection, or give a downloaded folder."
+            ) from error
+
+    def needed(self, name: str) -> Path:
+        path = self.file(name)
+        if path is None:
+            raise UserError(f"{self.name} has no {name}. Copy or download the whole folder again.")
+        return path
+
+    def json(self, name: str) -> dict[str, Any]:
+        path = self.needed(name)
+        try:
+            values = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON: {first_line(error)}\nCopy it again.") from error
+        require(isinstance(values, dict), f"{path} is not a JSON object. Copy it again.")
+        return values
+
+    def version(self) -> list[Any]:
+        """Changes when the files do: a hub snapshot's commit, or each file's size and time."""
+        if not self.is_local:
+            return [self.name, self.needed(CONFIG).parent.name]
+        path = Path(self.name)
+        files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
+        return [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files]
+
+
+def locate(location: str | Path) -> Location:
+    """Reads no weights. A name whose first part is a folder here is a path, and is never sent to the hub."""
+    path, match = Path(location).expanduser(), HUB_ID.fullmatch(str(location))
+    is_path = isinstance(location, Path) or path.suffix == ".ckpt" or not match or Path(path.parts[0]).exists()
+    if match and not is_path:
+        origin = Location("", match["name"], match["revision"])
+    elif (path / "model.pt").is_file():
+        return Location("reference", str(path))
+    elif (path / CONFIG).is_file() and not (path / FOLDER).is_dir():
+        origin = Location("", str(path))
+    else:
+        return Location("ckpt", str(find_checkpoint(path)))
+    config = origin.json(CONFIG)
+    require(isinstance(config.get("model_type"), str), f"The {CONFIG} of {origin.name} names no model_type.")
+    return Location(config["model_type"], origin.name, origin.revision, config)

@@ -1,0 +1,101 @@
+"""Our own models: checkpoints, and exported folders. docs/checkpoints.md gives both formats."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ccdd import __version__
+from ccdd.common.errors import UserError, first_line, require
+from ccdd.models.checkpoint import read_checkpoint
+from ccdd.models.location import CONFIG, Loading, Location, Opened
+from ccdd.models.spec import ModelSpec
+from ccdd.models.weights import backbone_with, read_tensors
+
+EXPORT_FORMAT = 1
+WEIGHTS, TOKENIZER = "model.safetensors", "tokenizer.json"
+PRIVATE = ("output_dir", "cache_dir", "checkpoint", "logger")  # these describe the user's machine, not the model
+
+
+def open_checkpoint(origin: Location, loading: Loading) -> Opened:
+    contents = read_checkpoint(Path(origin.name))
+    require(loading.weights != "ema" or "ema" in contents, f"{origin.name} was trained without EMA. Use weights=raw.")
+    weights, stored = "ema" if loading.weights != "raw" and "ema" in contents else "raw", contents["ccdd"]
+    state = contents["ema" if weights == "ema" else "state_dict"]
+    spec = ModelSpec.from_state(stored["model"])
+    backbone = backbone_with(spec.architecture, {k.removeprefix("denoiser."): v for k, v in state.items()}, origin.name)
+    return Opened(spec, backbone, stored["config"], stored["valid_key"], contents["global_step"], weights)
+
+
+def open_export(origin: Location, loading: Loading) -> Opened:
+    stored, version = origin.config, origin.config.get("format")
+    require(
+        version == EXPORT_FORMAT,
+        f"{origin.name} has export format {version}, and this release reads format {EXPORT_FORMAT}. Upgrade ccdd.",
+    )
+    state, backend = read_tensors(origin.needed(WEIGHTS)), origin.needed(TOKENIZER).read_text(encoding="utf-8")
+    targets = {key.removeprefix("encoder."): state.pop(key) for key in list(state) if key.startswith("encoder.")}
+    try:
+        model = stored["model"]
+        parts = {"tokenizer": {**model["tokenizer"], "backend": backend}}
+        spec = ModelSpec.from_state({**model, **parts, "encoder": model["encoder"] and model["encoder"] | targets})
+        details = [stored[key] for key in ("training", "valid_key", "step", "weights")]
+    except UserError:
+        raise
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise UserError(
+            f"The {CONFIG} or {TOKENIZER} of {origin.name} is damaged ({first_line(error)}). Export it again."
+        ) from error
+    return Opened(spec, backbone_with(spec.architecture, state, origin.name), *details)
+
+
+def _card(opened: Opened, tensors: dict[str, Tensor]) -> str:
+    spec, shape = opened.spec, opened.spec.architecture
+    tags = ["ccdd", "diffusion-language-model" if spec.process.diffuses else "baseline"]
+    front = yaml.safe_dump({"library_name": "ccdd", "pipeline_tag": "text-generation", "tags": tags})
+    count = sum(tensor.numel() for key, tensor in tensors.items() if not key.startswith("encoder."))
+    targets = "none" if not spec.is_joint else (spec.encoder or {"name": "not recorded"})["name"] or "a lookup table"
+    facts = {
+        "Model": f"{spec.name}, width {shape.width}, depth {shape.depth}, {count:,} parameters",
+        "Window": f"{spec.seq_len} tokens, from a vocabulary of {shape.vocab_size:,}",
+        "Latents": targets,
+        "Weights": f"{opened.weights}" + ("" if opened.step is None else f", after {opened.step:,} steps"),
+        "Default sampler": f"{spec.sampler.steps} steps, reveal={spec.sampler.reveal}",
+    }
+    # Indented, so that a name shows as text and never as markup.
+    lines = "".join(f"    {name + ':':17}{' '.join(value.split())}\n" for name, value in facts.items())
+    return (
+        f"---\n{front}---\n\n# A {spec.name} language model\n\nExported by ccdd {__version__}. "
+        f"`{CONFIG}` holds the training settings. This card reports no evaluation.\n\n{lines}\n"
+        '```python\nimport ccdd\n\nprint(ccdd.load("<this folder or its hub id>").generate(num_samples=4))\n```\n'
+    )
+
+
+def write_export(opened: Opened, folder: Path) -> None:
+    model = opened.spec.state()
+    tensors = {key: value.detach().cpu().contiguous().clone() for key, value in opened.denoiser.state_dict().items()}
+    if model["encoder"] is not None:
+        held = {key: value for key, value in model["encoder"].items() if isinstance(value, Tensor)}
+        tensors |= {f"encoder.{key}": value.contiguous() for key, value in held.items()}
+        model["encoder"] = {key: value for key, value in model["encoder"].items() if key not in held}
+    config: dict[str, Any] = {
+        "model_type": "ccdd",
+        "format": EXPORT_FORMAT,
+        "model": model,
+        "training": {key: value for key, value in opened.config.items() if key not in PRIVATE},
+        "valid_key": opened.valid_key,
+        "step": opened.step,
+        "weights": opened.weights,
+    }
+    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    texts = {
+        TOKENIZER: model["tokenizer"].pop("backend"),
+        "README.md": _card(opened, tensors),
+        CONFIG: json.dumps(config, indent=2) + "\n",
+    }
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors leaves it readable by its owner alone

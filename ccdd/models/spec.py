@@ -1,0 +1,75 @@
+"""All that a model is besides its weights."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ccdd.backbones.architecture import Architecture
+from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.diffusion.objective import Objective
+from ccdd.diffusion.process import Process
+from ccdd.diffusion.schedule import Schedule
+from ccdd.diffusion.settings import LatentMasking
+from ccdd.diffusion.tokens import TokenProcess
+from ccdd.sampling.canvas import Framing
+from ccdd.sampling.settings import Sampler
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str  # the `model` option
+    architecture: Architecture
+    process: Process
+    objective: Objective
+    latent_masking: LatentMasking
+    sampler: Sampler  # the recipe's own way to sample
+    tokenizer: Tokenizer
+    seq_len: int
+    layout: str  # how the training text was laid out: packed, rows or pairs; `open` for an outside model
+    encoder: dict[str, Any] | None  # an `Encoder.state()`
+    framing: Framing = Framing()  # noqa: RUF009
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether the network is a transformers model, which can be neither trained nor exported here."""
+        return self.architecture.kind == "outside"
+
+    @property
+    def variable_length(self) -> bool:
+        """Whether it reads a text of any length up to `seq_len`. Otherwise it always fills its window."""
+        return self.layout == "open"
+
+    @property
+    def needs_examples(self) -> bool:
+        """Whether it must be shown a task's format in its prompt, as it was not trained on our spelling of it."""
+        return self.layout == "open"
+
+    @property
+    def reads_clocks(self) -> bool:
+        """Whether its prediction depends on the noise level that it is told, beside the tokens that it sees."""
+        return self.architecture.cond_dim > 0
+
+    @property
+    def is_joint(self) -> bool:
+        return self.architecture.latent_dim > 0
+
+    @property
+    def never_dropped_latent(self) -> bool:
+        return self.is_joint and self.objective.p_drop == 0
+
+    def state(self) -> dict[str, Any]:
+        """Tensors and plain values."""
+        records = {name: asdict(getattr(self, name)) for name in ("architecture", "process", "objective", "sampler")}
+        plain = {name: getattr(self, name) for name in ("name", "latent_masking", "seq_len", "layout", "encoder")}
+        return {**plain, **records, "tokenizer": self.tokenizer.state()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "ModelSpec":
+        process = state["process"]
+        records = {
+            "architecture": Architecture(**state["architecture"]),
+            "process": Process(TokenProcess(**process["tokens"]), Schedule(**process["schedule"]), process["decoding"]),
+            "objective": Objective(**state["objective"]),
+            "sampler": Sampler(**state["sampler"]),
+            "tokenizer": Tokenizer.from_state(state["tokenizer"]),
+        }
+        return cls(**{**state, **records})

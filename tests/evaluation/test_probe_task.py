@@ -1,0 +1,179 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import ccdd
+from ccdd.backbones.base import Backbone
+from ccdd.common.history import read_history
+from ccdd.evaluation.probing import features
+from ccdd.evaluation.probing.features import Generation, collect
+from ccdd.evaluation.probing.live import sample_selectively
+from ccdd.evaluation.probing.problems import Puzzles
+from ccdd.evaluation.probing.saved import SavedProbe
+from tests.support.runs import assert_same_state, evaluate, launch, refusal, sample, train
+
+PUZZLE = ("experiment=sudoku4", "seq_len=34", "data.train_size=40", "data.valid_size=60", "data.test_size=100")
+QUICK = ("task=probe", "task.jobs=1", "task.shuffles=1", "task.components=8", "task.regions=2", "steps=4")
+
+
+def by_first_clue(self, item, answer):
+    """An untrained model solves nothing. This verdict is one that its states can foretell."""
+    return item.question.count("1") >= 2
+
+
+@pytest.fixture(scope="module")
+def puzzler(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("puzzler"), *PUZZLE, "model=mmdit", "optimizer.lr=0.03")
+
+
+@pytest.fixture(scope="module")
+def study(puzzler, tmp_path_factory):
+    folder, ar = tmp_path_factory.mktemp("study"), train(tmp_path_factory.mktemp("ar"), *PUZZLE, "model=ar")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Puzzles, "grade", by_first_clue)
+        options = ("task.capture=[0,1]", "task.best_of=2", "task.live=20", "task.max_lost=0.3", f"task.ar={ar}")
+        return folder, evaluate(puzzler, folder, *QUICK, *options)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The rows of each pass."""
+    rows, forward = [], Backbone.forward
+    monkeypatch.setattr(Backbone, "forward", lambda self, *a, **k: rows.append(len(a[0])) or forward(self, *a, **k))
+    return rows
+
+
+def test_a_study_has_every_stream_control_and_file(study):
+    folder, results = study
+    assert list(results["streams"]) == ["tokens", "latents", "latent"] and results["problems"] == 80
+    assert np.shape(results["streams"]["tokens"]["auc"]) == (2, 2, 2)
+    assert results["auc_nested"] == results["streams"]["tokens"]["auc_nested"] > 0.7 > results["auc_shuffled"]
+    assert {"prompt_length_matched", "shallow", "entropy", "regions_2", "ar_own_labels"} < results["controls"].keys()
+    assert results["best_of"]["accuracy_picked"] == results["accuracy"]  # the verdict ignores the seed
+    assert results["live"]["passes_live"] < results["live"]["passes_plain"] == 20 * 4
+    assert "data:image/png" in (folder / "report.html").read_text()
+    assert len((folder / "predictions.jsonl").read_text().splitlines()) == 80
+
+
+def test_refitting_generates_nothing_and_one_class_gets_no_auc(study, puzzler, tmp_path, passes, capsys):
+    results = evaluate(puzzler, tmp_path, *QUICK, "task.capture=[0,1]", "task.limit=80")
+    assert passes == [] and results["features"] == study[1]["features"]
+    assert results["auc_nested"] is None and "0 answers are right and 80 wrong" in capsys.readouterr().err
+
+
+def test_features_are_the_loops_own_states_pooled_without_a_further_pass(llada, monkeypatch):
+    model = ccdd.load(llada)
+    canvases, seen = model.canvases(1, ["The cat", "A dog sat near the"], new_tokens=8), []
+    model.denoiser.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output)))
+    generation = Generation(model.sampler(steps=4), 0, (0, 2), 4)
+    found = collect(model, canvases, lambda sample: sample.answer, generation, 2)
+    assert len(seen) == 4
+    (tokens, output), end = seen[2], len(canvases[0].tokens)  # the shorter canvas is the second row
+    assert found.streams["tokens"][1, 2, 3, 0] == pytest.approx(
+        output.states["tokens"][2][1, end - 2 : end].mean(0).numpy(), abs=1e-5
+    )
+    masks = output.hidden[1][tokens[1] == model.spec.tokenizer.mask_id]
+    guess = torch.distributions.Categorical(logits=next(model.denoiser.head.logits(masks))[1])
+    assert found.streams["confidence"][1, 0, 4, 0] == pytest.approx(
+        [guess.entropy().mean().item(), guess.probs.amax(1).mean().item()], abs=1e-4
+    )
+    alone = collect(model, canvases, lambda sample: sample.answer, generation, 1)
+    assert alone.answers == found.answers and alone.streams["tokens"] == pytest.approx(
+        found.streams["tokens"], abs=1e-3
+    )
+
+
+def test_a_step_without_a_pass_is_read_in_the_next_and_a_finished_sample_in_its_last(llada):
+    model = ccdd.load(llada)
+    canvases = model.canvases(6, "The cat", new_tokens=2)
+    found = collect(model, canvases, str, Generation(model.sampler(steps=64, reveal="ancestral"), 0, (0, 63), 1), 4)
+    first, last = found.streams["tokens"][:, -1, 0]
+    assert np.allclose(first, first[0], atol=1e-4) and first.all() and last.all() and not np.allclose(first, last)
+
+
+def test_a_causal_models_features_are_its_states_at_the_last_prompt_token(llama):
+    model = ccdd.load(llama)
+    canvases = model.canvases(1, ["The cat", "A dog sat near the"], new_tokens=2)
+    found = collect(model, canvases, str, Generation(model.sampler(temperature=0), 0, (0,), 1), 2)
+    ids = torch.tensor([[*model.spec.framing.before, *model.spec.tokenizer.encode("The cat")]])
+    expected = torch.stack(model.denoiser.model(ids, output_hidden_states=True).hidden_states)[:, 0, -1]
+    assert found.streams["tokens"][0, :, 0, 0] == pytest.approx(expected.numpy(), abs=1e-4)
+
+
+def test_an_interrupted_capture_goes_on_where_it_stopped(trained, tmp_path, passes, monkeypatch):
+    monkeypatch.setattr(features, "CHUNK", 2)
+    model = ccdd.load(trained, device="cpu")
+    canvases, generation = model.canvases(6), Generation(model.sampler(steps=2), 0, (0, 1), 2)
+    whole = collect(model, canvases, lambda sample: sample.text, generation, 2)
+    with pytest.raises(ZeroDivisionError):
+        collect(model, canvases, lambda sample: 1 / (4 - sample.index) and sample.text, generation, 2, tmp_path)
+    passes.clear()
+    resumed = collect(model, canvases, lambda sample: sample.text, generation, 2, tmp_path)
+    assert passes == [2, 2] and resumed.answers == whole.answers
+    assert all(np.array_equal(resumed.streams[name], values) for name, values in whole.streams.items())
+
+
+def test_the_live_exit_stops_what_the_stored_features_foretell_and_refills_the_batch(study, puzzler, passes):
+    model, probe = ccdd.load(puzzler, device="cpu"), SavedProbe.read(str(study[0]))
+    prompts = [json.loads(line)["prompt"] for line in (study[0] / "predictions.jsonl").read_text().splitlines()][:32]
+    stream, first = np.load(f"{study[1]['features']}/tokens.npy"), probe.probes[0]
+    chances = 1 / (1 + np.exp(-(stream[0, first.layer, first.region, :32] @ first.weights + first.bias)))
+    probe, canvases = replace(probe, probes=[first], threshold=float(np.median(chances))), model.canvases(1, prompts)
+    live = sample_selectively(model, probe, canvases, 0, 8)
+    assert [sample.stopped for sample in live] == (chances < probe.threshold).tolist()
+    assert passes == [8] * (4 + 3 * 2)  # half are left after the first step, in full batches
+    plain = model.sample(canvases, probe.sampler, 0, 8)
+    assert all(ours.stopped or ours.text == theirs.text for ours, theirs in zip(live, plain, strict=True))
+
+
+def test_sample_takes_a_probe_and_refuses_one_that_does_not_fit(study, puzzler, trained, tmp_path, capsys):
+    probe = f"probe={study[0] / 'probe.json'}"
+    lines = sample(puzzler, tmp_path, probe, "prompt=0200003004000020", "num_samples=8")
+    assert any(line["stopped"] for line in lines) and all(line["stopped"] == (not line["text"]) for line in lines)
+    assert "other weights" in refusal(capsys, ["sample", f"checkpoint={trained}", probe, "prompt=a"])
+    assert "steps=4" in refusal(capsys, ["sample", f"checkpoint={puzzler}", probe, "prompt=0", "steps=9"])
+    assert "prompt_file" in refusal(capsys, ["sample", f"checkpoint={puzzler}", probe])
+    assert "not a probe" in refusal(capsys, ["sample", f"checkpoint={puzzler}", f"probe={study[0] / 'results.json'}"])
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ([], "not trained on puzzles"),
+        (["task.benchmark=mbpp"], "task.run_code=true"),
+        (["task.benchmark=own"], "task.file"),
+        (["task.regions=3"], "1, 2 or 4"),
+    ],
+)
+def test_a_study_that_cannot_run_says_why(trained, capsys, options, named):
+    assert named in refusal(capsys, ["evaluate", f"checkpoint={trained}", "task=probe", *options])
+
+
+def test_the_callback_logs_an_auc_and_changes_no_weight(tmp_path, monkeypatch):
+    monkeypatch.setattr(Puzzles, "grade", by_first_clue)
+    options = (*PUZZLE, "model.dropout=0.1")
+    watched = train(tmp_path / "on", *options, "probe.every=4")
+    assert [step for step, row in read_history(watched).items() if "probe/auc_nested" in row] == [4, 6]
+    assert_same_state(watched, train(tmp_path / "off", *options))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_on_two_processes_neither_callback_changes_a_weight(tmp_path, strategy):
+    """Nothing is solved, so the probe is skipped with a warning, and training goes on."""
+    (tmp_path / "own.jsonl").write_text('{"prompt": "Text", "answer": "none"}\n')
+    options = ("data=few_shot", "data.train_size=30", "data.valid_size=3", "seq_len=48", f"trainer.strategy={strategy}")
+    watching = (
+        "probe.every=2",
+        f"probe.file={tmp_path / 'own.jsonl'}",
+        "icl.every=3",
+        "icl.limit=2",
+        "icl.experiments=[flip]",
+    )
+    assert (
+        launch(tmp_path / "on", *options, *watching, ranks=2) == launch(tmp_path / "off", *options, ranks=2) == [0, 0]
+    )
+    assert {"probe/accuracy", "icl/flip_recency_gap"} < read_history(tmp_path / "on")[6].keys()
+    assert_same_state(tmp_path / "on", tmp_path / "off")
