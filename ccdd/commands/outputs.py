@@ -1,18 +1,20 @@
-"""What `sample`, `evaluate` and `export` share."""
+"""What `sample`, `evaluate` and `export` share. Importing it imports no torch, so a bad option is refused at once."""
 
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from ccdd.common.devices import pick_device
 from ccdd.common.errors import require
 from ccdd.common.options import Precision, validated
 from ccdd.common.storage import fingerprint
-from ccdd.models.location import Loading
 from ccdd.models.settings import ChatChoice, Quantize, Weights
 from ccdd.sampling.settings import Sampler
+
+if TYPE_CHECKING:
+    from ccdd.models.location import Loading
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,14 @@ class ModelOptions:
     batch_size: PositiveInt
     output_dir: str | None
 
-    def loading(self) -> Loading:
+    def __post_init__(self) -> None:
+        known = re.fullmatch(r"auto|gpu|(cpu|cuda)(:\d+)?", self.device)
+        require(known, f"{self.device!r} is not a device. Use auto, cpu, cuda or cuda:N.")
+
+    def loading(self) -> "Loading":
+        from ccdd.common.devices import pick_device
+        from ccdd.models.location import Loading
+
         return Loading(pick_device(self.device), self.weights, self.precision, self.device_map, self.quantize)
 
 
