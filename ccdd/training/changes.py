@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ccdd.common.errors import require
+from ccdd.training.released import ADDED_KEYS
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +15,7 @@ UNRECORDED = ("output_dir", "dry_run", "allow_changes")
 # a run is what it is for.
 FREE = (
     *("max_steps", "micro_batch_size", "log_every", "validate_every", "checkpoint_every", "milestone_every"),
-    *("probe", "icl"),
+    *("probe", "icl", "plugins", "callbacks"),
     *("validation", "sampler", "trainer", "logger", "cache_dir", "workers", "encoder.cache", "optimizer.max_skips"),
 )
 TUNABLE = ("optimizer", "loss", "p_r", "p_drop", "p_prompt", "ema", "model.dropout")
@@ -48,12 +49,13 @@ def within(key: str, sections: Collection[str]) -> bool:
 
 def identity(config: dict[str, Any]) -> dict[str, Any]:
     """The settings that make a run this run."""
-    return {key: value for key, value in flatten(config).items() if not within(key, FREE + UNRECORDED)}
+    binding = {key: value for key, value in flatten(config).items() if not within(key, FREE + UNRECORDED)}
+    return {key: value for key, value in binding.items() if key not in ADDED_KEYS or value != ADDED_KEYS[key]}
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
-    """Key → a line about it. An option that only one side has comes from another release or kind of data."""
-    before, after = flatten(old), flatten(new)
+    """Key → a line about it. An option that only one side has belongs to another choice, such as a kind of data."""
+    before, after = ADDED_KEYS | flatten(old), flatten(new)
     changed = (key for key in after if key in before and before[key] != after[key] and key not in UNRECORDED)
     return {key: f"  {key}: {before[key]} → {after[key]}" for key in changed}
 
@@ -89,7 +91,7 @@ def _asks_for_latents(
 
 def inherit(config: dict[str, Any], parent: dict[str, Any], defaults: dict[str, Any], chosen: Collection[str]) -> None:
     """Fine-tuning: take the checkpoint's model settings, except those that the command or its experiment sets."""
-    ours, usual, theirs = flatten(config), flatten(defaults), flatten(parent)
+    ours, usual, theirs = flatten(config), flatten(defaults), ADDED_KEYS | flatten(parent)
     if _asks_for_latents(config, parent, usual, chosen):
         require(
             config["model"]["name"] != "moedit",
@@ -101,7 +103,8 @@ def inherit(config: dict[str, Any], parent: dict[str, Any], defaults: dict[str, 
         if within(key, INHERITED) and key in ours and ours[key] == usual.get(key) and not by_command:
             *section, name = key.split(".")
             (config[section[0]] if section else config)[name] = value
-    conflicts = [line for key, line in differences(theirs, config).items() if within(key, BINDING)]
+    changes = differences(theirs, config)
+    conflicts = [line for key, line in changes.items() if key in theirs and within(key, BINDING)]
     if "encoder.name" in theirs and (theirs["encoder.name"] is None) != (config["encoder"]["name"] is None):
         conflicts.append(f"  encoder.name: {theirs['encoder.name']} → {config['encoder']['name']}")
     require(

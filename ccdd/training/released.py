@@ -1,0 +1,9 @@
+"""The training options that are newer than the first release, so that its runs are still found and resumed."""
+
+from typing import Any
+
+# Dotted key → the value that reproduces the first release. Stored settings that lack a key are read as having that
+# value, and a key at that value is left out of the default folder's name.
+ADDED_KEYS: dict[str, Any] = {
+    "plugins": [],
+}
