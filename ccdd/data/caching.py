@@ -3,18 +3,14 @@
 import errno
 import hashlib
 import json
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from ccdd.common.errors import UserError
+from ccdd.common.locks import file_lock
 from ccdd.common.storage import fingerprint, write_text
-
-logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # raise it whenever the same input would be read, packed or stored differently
 LARGE_FILE = 64 * 2**20
@@ -25,16 +21,8 @@ def locked(path: Path) -> Iterator[None]:
     """Be the only process that writes `path`. A cache that cannot be written is the user's to fix."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.with_name(f".{path.name}.lock"))
-        try:
-            lock.acquire(timeout=5)
-        except Timeout:
-            logger.info("Waiting for another process to prepare %s", path)
-            lock.acquire()
-        try:
+        with file_lock(path.with_name(f".{path.name}.lock")):
             yield
-        finally:
-            lock.release()
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise UserError(

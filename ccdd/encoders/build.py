@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from ccdd.common.errors import require
+from ccdd.common.locks import file_lock
 from ccdd.common.storage import atomic_write, fingerprint
 from ccdd.data.batch import Batch
 from ccdd.data.tokenizers.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ def build_encoder(
     batch = sample(max(1, FITTING_TOKENS // seq_len))
     path = cache / "projections" / f"{fingerprint(encoder.key, settings.projection, batch.tokens.tolist())}.v1.pt"
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
+    with file_lock(path.with_suffix(".lock")):
         if not path.exists():
             encoder.to(device)
             parts = batch.to(device).split(max(1, READ_TOKENS // seq_len))

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
+from ccdd.common.locks import LockHeld, file_lock
 from ccdd.common.storage import fingerprint
 from ccdd.data.store import Split
 from ccdd.encoders.contextual import ContextualEncoder
@@ -53,20 +53,20 @@ class LatentCache:
     def fill(self, device: torch.device, progress: bool = True) -> np.ndarray:
         """Encode what is missing, wait for what other ranks hold, and return the map."""
         (self.folder / "locks").mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / "locks" / "file"):
+        with file_lock(self.folder / "locks" / "file"):
             if not self._is_whole():
                 shutil.rmtree(self.done, ignore_errors=True)
                 with self.file.open("wb") as file:
                     file.truncate(self.size)
             self.done.mkdir(exist_ok=True)
-        for timeout in (0, -1):  # first the chunks that nobody holds
+        for wait in (False, True):  # first the chunks that nobody holds
             missing = self.missing()
             for chunk in tqdm(missing, "Encoding latents", unit="chunk", disable=not (progress and missing)):
                 try:
-                    with FileLock(self.folder / "locks" / str(chunk), timeout=timeout):
+                    with file_lock(self.folder / "locks" / str(chunk), wait=wait, wait_for_expiry=False):
                         if not (self.done / str(chunk)).exists():
                             self._encode(chunk, device)
-                except Timeout:
+                except LockHeld:
                     continue
         return np.memmap(self.file, np.float16, "r", shape=self.shape)
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from ccdd.common.errors import require
+from ccdd.common.locks import file_lock
 from ccdd.common.storage import human_bytes, write_text
 from ccdd.evaluation.probing.capture import Capture, last_prompt_states
 from ccdd.models.generate import Sample
@@ -119,5 +119,5 @@ def collect(
     if folder is None:
         return _fill(model, canvases, read, generation, batch_size, None)
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
+    with file_lock(folder / "lock"):
         return _fill(model, canvases, read, generation, batch_size, folder)
