@@ -1,9 +1,9 @@
-"""`ccdd evaluate`."""
+"""`ccdd evaluate`. Every option is checked before torch is imported."""
 
 import logging
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, get_type_hints
+from typing import Any
 
 from pydantic import PositiveInt
 
@@ -14,8 +14,7 @@ from ccdd.common.options import validated
 from ccdd.common.registry import lookup
 from ccdd.common.storage import cache_root
 from ccdd.data.sources.build import make_source
-from ccdd.evaluation.job import Job, axis, write_results
-from ccdd.models.location import locate
+from ccdd.evaluation.settings import SpeedSettings, axis, settings_class
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +33,17 @@ class Settings(ModelOptions):
     data: dict[str, Any] | None = None
 
 
-def _untrained(task: Any, seq_len: int | None) -> list[tuple[str, Any]]:
+def _untrained(task: SpeedSettings, seq_len: int | None) -> list[tuple[str, Any]]:
     """The name and spec of each model and size, as `ccdd train` would build it."""
+    shared = [f"seq_len={seq_len or 128}", "p_prompt=0"]
+    configs = {
+        f"{model} {size}": read_settings("train", [f"model={model}", f"size={size}", *shared])
+        for size, model in product(axis(task.size, "size"), axis(task.model, "model"))
+    }
     from ccdd.training.assemble import untrained_spec
     from ccdd.training.settings import TrainSettings
 
-    specs = []
-    for size, model in product(axis(task.size, "size"), axis(task.model, "model")):
-        config = read_settings("train", [f"model={model}", f"size={size}", f"seq_len={seq_len or 128}", "p_prompt=0"])
-        specs.append((f"{model} {size}", untrained_spec(validated(TrainSettings, config), task.vocab_size)))
-    return specs
+    return [(name, untrained_spec(validated(TrainSettings, one), task.vocab_size)) for name, one in configs.items()]
 
 
 def run(config: dict[str, Any], chosen: list[str]) -> None:
@@ -57,21 +57,26 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     name = options.pop("name")
     if sampler:  # a task that samples has these options at the top level, as `ccdd sample` does
         options |= {"sampler": sampler} | {key: others.pop(key) for key in ("seeds", "num_samples") if key in others}
-    task, settings = lookup("task", name, "task.name"), validated(Settings, others)
-    task_settings = validated(get_type_hints(task)["settings"], options)
+    settings = validated(Settings, others)
+    task_settings: Any = validated(settings_class(name), options)
+    data, folder = settings.data and make_source(settings.data).settings(), output_folder(config, name)
     if name == "speed" and not settings.checkpoint:
         task_settings = replace(task_settings, specs=_untrained(task_settings, settings.seq_len))
     names = [settings.checkpoint] if isinstance(settings.checkpoint, str) else settings.checkpoint or []
+
+    from ccdd.evaluation.job import Job, write_results
+    from ccdd.models.location import locate
+
     job = Job(
         checkpoints={name: locate(name) for name in names},
         loading=settings.loading(),
         chat=settings.chat,
         seq_len=settings.seq_len,
-        data=settings.data and make_source(settings.data).settings(),
+        data=data,
         encoder_name=settings.encoder.name,
         seed=settings.seed,
         batch_size=settings.batch_size,
         cache=cache_root(settings.cache_dir),
-        folder=output_folder(config, name),
+        folder=folder,
     )
-    log.info(f"Wrote {write_results(job, config, task(job, task_settings))}")
+    log.info(f"Wrote {write_results(job, config, lookup('task', name)(job, task_settings))}")

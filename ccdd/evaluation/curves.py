@@ -1,7 +1,6 @@
 """`task=curves`: validation perplexity by step, and how soon each run reaches the first one's final figure."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 
 from ccdd.common.errors import require
@@ -9,6 +8,7 @@ from ccdd.common.history import FILE, read_history, series
 from ccdd.common.registry import register
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import LIKELIHOODS, log_y, panels, plain, save
+from ccdd.evaluation.settings import CurvesSettings
 from ccdd.evaluation.tables import print_table
 from ccdd.models.checkpoint import read_checkpoint
 from ccdd.models.spec import ModelSpec
@@ -17,18 +17,13 @@ log = logging.getLogger(__name__)
 MEASURES = ("ppl_bound", "ppl_paper")
 
 
-@dataclass(frozen=True)
-class Settings:
-    pass
-
-
 def speedup(curve: dict[str, list], target: float, target_step: int) -> float | None:
     """How many times fewer steps the curve takes to its first validation at or below the target."""
     return next((target_step / step for step, value in zip(*curve.values(), strict=True) if value <= target), None)
 
 
 @register("task", "curves")
-def evaluate(job: Job, settings: Settings) -> list[Run]:
+def evaluate(job: Job, settings: CurvesSettings) -> list[Run]:
     runs: list[Run] = []
     require(
         job.data is None and job.loading.weights == "auto",

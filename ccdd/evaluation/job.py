@@ -93,12 +93,6 @@ class Job:
         return fresh_path(self.folder / name)
 
 
-def axis(value: Any, name: str) -> list[Any]:
-    """An option that is one value or a list, as a list without repeats."""
-    require(value != [], f"{name} is an empty list. Give it at least one value.")
-    return list(dict.fromkeys(value)) if isinstance(value, list) else [value]
-
-
 def fresh_path(path: Path) -> Path:
     """`path`, ready to be written. What an earlier command left there is kept under a numbered name."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,10 +1,8 @@
 """`task=layers`: held-out token loss against latent loss, for runs whose targets come from different encoder layers."""
 
-from dataclasses import dataclass
 from typing import cast
 
 import torch
-from pydantic import PositiveInt
 
 from ccdd.common.errors import UserError
 from ccdd.common.registry import register
@@ -15,17 +13,13 @@ from ccdd.diffusion.objective import Objective
 from ccdd.encoders.build import restore_encoder
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import panels, plain, save
+from ccdd.evaluation.settings import LayersSettings
 from ccdd.evaluation.tables import print_table
 from ccdd.models.likelihood import clean_batch
 from ccdd.models.model import LanguageModel
 
 # One unweighted yardstick, whatever each run was trained with.
 YARDSTICK = Objective(token_weight="constant", latent_weight="constant", p_r="uniform", p_drop=0.0)
-
-
-@dataclass(frozen=True)
-class Settings:
-    limit: PositiveInt | None
 
 
 @torch.no_grad()
@@ -51,7 +45,7 @@ def _measure(job: Job, model: LanguageModel, limit: int | None) -> Run:
 
 
 @register("task", "layers")
-def evaluate(job: Job, settings: Settings) -> list[Run]:
+def evaluate(job: Job, settings: LayersSettings) -> list[Run]:
     runs = [entry | _measure(job, model, settings.limit) for model, entry in job.models()]
     labels = ["lookup" if run["layer"] is None else f"layer {run['layer']}" for run in runs]
     figure, (panel,) = panels(1, width=6)

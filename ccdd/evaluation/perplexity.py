@@ -2,7 +2,6 @@
 
 import logging
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -15,20 +14,15 @@ from ccdd.encoders.base import Encoder
 from ccdd.encoders.build import restore_encoder
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import LIKELIHOODS, panels, plain, save
+from ccdd.evaluation.settings import PerplexitySettings
 from ccdd.evaluation.tables import print_table, with_error
 from ccdd.models.likelihood import Likelihoods, measures
 from ccdd.models.model import LanguageModel
-from ccdd.models.settings import LikelihoodSettings
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Settings(LikelihoodSettings):
-    with_latents: bool = True
-
-
-def _encoder(job: Job, model: LanguageModel, settings: Settings) -> Encoder | None:
+def _encoder(job: Job, model: LanguageModel, settings: PerplexitySettings) -> Encoder | None:
     """`ppl_bound` needs no encoder, so one that cannot be had only costs the other figures."""
     spec = model.spec
     optional = "ppl_bound" in measures(spec)
@@ -54,7 +48,7 @@ def _true_perplexity(split: Split, limit: int | None) -> float | None:
     return math.exp(info["true_nats"] * rows / len(split) / int(np.diff(split.spans[:rows, :2]).sum()))
 
 
-def _measure(job: Job, model: LanguageModel, settings: Settings) -> Run:
+def _measure(job: Job, model: LanguageModel, settings: PerplexitySettings) -> Run:
     spec, (_, split) = model.spec, job.held_out(model)
     if spec.never_dropped_latent and "ppl_bound" in measures(spec):
         model.warn(f"{model.path} was trained with p_drop=0. ppl_bound holds, but it scores an untrained branch.")
@@ -113,7 +107,7 @@ def _plot(job: Job, runs: list[Run]) -> None:
 
 
 @register("task", "perplexity")
-def evaluate(job: Job, settings: Settings) -> list[Run]:
+def evaluate(job: Job, settings: PerplexitySettings) -> list[Run]:
     job.require_text()
     runs = [entry | _measure(job, model, settings) for model, entry in job.models()]
     _report(runs, settings.p_r)

@@ -4,13 +4,10 @@ import gc
 import logging
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, cast
+from typing import cast
 
 import torch
-from pydantic import Field, PositiveInt
 
-from ccdd.backbones.architecture import Dispatch
 from ccdd.backbones.dense import Dense
 from ccdd.common.devices import device_name, has_bf16, matmul_rate, peak_memory, seconds_for, uses_bf16
 from ccdd.common.errors import require
@@ -20,6 +17,7 @@ from ccdd.data.batch import Batch
 from ccdd.diffusion.denoiser import Denoiser
 from ccdd.encoders.base import LookupEncoder
 from ccdd.evaluation.job import Job, Run
+from ccdd.evaluation.settings import SpeedSettings
 from ccdd.evaluation.tables import print_table
 from ccdd.models.model import Model
 from ccdd.models.settings import LikelihoodSettings
@@ -33,25 +31,10 @@ log = logging.getLogger(__name__)
 TRAIN_TOKENS, SAMPLE_TOKENS, STEPS = {"cpu": 1024, "cuda": 16_384}, {"cpu": 512, "cuda": 4096}, {"cpu": 1, "cuda": 10}
 
 
-@dataclass(frozen=True)
-class Settings:
-    model: str | list[str]
-    size: str | list[str]
-    vocab_size: Annotated[int, Field(ge=8)]
-    train_batch: PositiveInt | None
-    sample_batch: PositiveInt | None
-    repeats: PositiveInt
-    baseline: bool
-    compile: bool | Literal["auto"]
-    experts: Dispatch | Literal["auto"]
-    sampler: dict[str, Any]
-    specs: list[tuple[str, Any]] = field(default_factory=list)  # the untrained models, which the command builds
-
-
 class _Bench:
     """One model, with random weights and tokens, which take as long as any others."""
 
-    def __init__(self, job: Job, settings: Settings, spec: ModelSpec) -> None:
+    def __init__(self, job: Job, settings: SpeedSettings, spec: ModelSpec) -> None:
         self.job, self.settings, self.spec, self.device = job, settings, spec, job.device
         self.bf16 = uses_bf16(job.loading.precision, job.device)
         self.train_rows = settings.train_batch or max(1, TRAIN_TOKENS[self.device.type] // spec.seq_len)
@@ -149,7 +132,7 @@ class _Bench:
         return run | {"matmul_share": run["train_flops_per_s"] / peak}
 
 
-def _subjects(job: Job, settings: Settings) -> Iterator[tuple[Run, ModelSpec]]:
+def _subjects(job: Job, settings: SpeedSettings) -> Iterator[tuple[Run, ModelSpec]]:
     yield from (({"checkpoint": name, "model": spec.name}, spec) for name, spec in settings.specs)
     for model, entry in job.models():
         require(not model.spec.is_outside, f"{model.path} is an outside model, and task=speed times ours.")
@@ -167,7 +150,7 @@ def _cells(run: Run, name: str) -> list[str]:
 
 
 @register("task", "speed")
-def evaluate(job: Job, settings: Settings) -> list[Run]:
+def evaluate(job: Job, settings: SpeedSettings) -> list[Run]:
     bf16 = uses_bf16(job.loading.precision, job.device)
     peak, runs = matmul_rate(job.device, torch.bfloat16 if bf16 else torch.float32, cpu_size=2048), []
     for entry, spec in _subjects(job, settings):

@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from ccdd.analysis.icl import study
 
 import ccdd
-from ccdd.analysis.icl import study
 from ccdd.commands.config import read_settings
 from ccdd.common.errors import UserError
 from ccdd.common.history import read_history

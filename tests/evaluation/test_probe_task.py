@@ -139,17 +139,8 @@ def test_sample_takes_a_probe_and_refuses_one_that_does_not_fit(study, puzzler, 
     assert "not a probe" in refusal(capsys, ["sample", f"checkpoint={puzzler}", f"probe={study[0] / 'results.json'}"])
 
 
-@pytest.mark.parametrize(
-    ("options", "named"),
-    [
-        ([], "not trained on puzzles"),
-        (["task.benchmark=mbpp"], "task.run_code=true"),
-        (["task.benchmark=own"], "task.file"),
-        (["task.regions=3"], "1, 2 or 4"),
-    ],
-)
-def test_a_study_that_cannot_run_says_why(trained, capsys, options, named):
-    assert named in refusal(capsys, ["evaluate", f"checkpoint={trained}", "task=probe", *options])
+def test_a_model_without_puzzles_is_told_of_the_benchmarks(trained, capsys):
+    assert "not trained on puzzles" in refusal(capsys, ["evaluate", f"checkpoint={trained}", "task=probe"])
 
 
 def test_the_callback_logs_an_auc_and_changes_no_weight(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """What the task and the callback share. configs/task/icl.yaml says what they mean."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -14,19 +14,23 @@ DataSet = Literal["ag_news", "sst2", "rotten_tomatoes", "mrpc", "rte", "qnli", "
 
 @dataclass(frozen=True, kw_only=True)
 class IclSettings(TableOptions):
-    experiments: Annotated[list[Experiment], Field(min_length=1)]
-    limit: PositiveInt | None
-    shots: Annotated[list[NonNegativeInt], Field(min_length=1)]
-    examples: Annotated[int, Field(ge=2)]
-    points: PositiveInt
-    seeds: PositiveInt
-    datasets: list[DataSet] | None
-    binary: DataSet | None
-    folder: str | None
-    file: str | None
-    text_columns: list[str | int] | str | int
-    label_column: str | int
-    labels: list[str | int] | None
+    """The defaults are the callback's, as in configs/train.yaml. The task's config gives every option a value."""
+
+    experiments: Annotated[list[Experiment], Field(min_length=1)] = field(
+        default_factory=lambda: ["abstract", "flip", "position", "direction"]
+    )
+    limit: PositiveInt | None = 32
+    shots: Annotated[list[NonNegativeInt], Field(min_length=1)] = field(default_factory=lambda: [8])
+    examples: Annotated[int, Field(ge=2)] = 32
+    points: PositiveInt = 4
+    seeds: PositiveInt = 1
+    datasets: list[DataSet] | None = None
+    binary: DataSet | None = None
+    folder: str | None = None
+    file: str | None = None
+    text_columns: list[str | int] | str | int = "text"
+    label_column: str | int = "label"
+    labels: list[str | int] | None = None
 
     def __post_init__(self) -> None:
         require(self.examples % 2 == 0, f"examples is {self.examples}. The label flip needs an even number.")
@@ -40,4 +44,6 @@ class IclSettings(TableOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class IclOptions(IclSettings):
-    every: PositiveInt | None
+    """The callback's options."""
+
+    every: PositiveInt | None = None

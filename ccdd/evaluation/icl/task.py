@@ -2,27 +2,21 @@
 
 import json
 import logging
-from dataclasses import dataclass
 
 from ccdd.common.errors import require
 from ccdd.common.registry import register
 from ccdd.common.storage import write_text
 from ccdd.evaluation.icl.data import DataSets
 from ccdd.evaluation.icl.report import report
-from ccdd.evaluation.icl.settings import IclSettings
 from ccdd.evaluation.icl.study import Study
 from ccdd.evaluation.job import Job, Run
+from ccdd.evaluation.settings import IclTaskSettings
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings(IclSettings):
-    fit: bool
-
-
 @register("task", "icl")
-def evaluate(job: Job, settings: Settings) -> list[Run]:
+def evaluate(job: Job, settings: IclTaskSettings) -> list[Run]:
     require(job.data is None, "task=icl has its own data. Leave out `data`, and see task.folder and task.file.")
     library, runs, lines = DataSets(settings, job.seed), [], []
     library.load(settings.experiments)

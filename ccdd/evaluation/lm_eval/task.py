@@ -6,33 +6,19 @@ import logging
 import os
 import re
 import sys
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveInt
-
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.registry import register
 from ccdd.common.storage import write_text
-from ccdd.evaluation.job import Job, Run, axis
+from ccdd.evaluation.job import Job, Run
+from ccdd.evaluation.settings import LmEvalSettings, axis
 from ccdd.evaluation.tables import print_table, with_error
 from ccdd.models.model import LanguageModel
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Settings:
-    tasks: list[str] | str | None
-    include_path: str | None
-    limit: PositiveInt | None
-    num_fewshot: NonNegativeInt | None
-    new_tokens: PositiveInt | None
-    draws: PositiveInt
-    run_code: bool
-    sampler: dict[str, Any]
 
 
 def _import_hugging_face_evaluate() -> None:
@@ -51,7 +37,6 @@ def _import_hugging_face_evaluate() -> None:
 def _task_manager(names: list[str], folder: str | None) -> Any:
     from lm_eval.tasks import TaskManager
 
-    require(folder is None or Path(folder).expanduser().is_dir(), f"task.include_path={folder} is not a folder.")
     folder = folder and str(Path(folder).expanduser())
     manager = TaskManager(include_path=folder, include_defaults=False) if folder else None
     if manager is None or set(names) - set(manager.all_tasks):  # indexing lm-eval's own takes a while
@@ -61,7 +46,9 @@ def _task_manager(names: list[str], folder: str | None) -> Any:
     return manager
 
 
-def _measure(job: Job, model: LanguageModel, settings: Settings, names: list[str], manager: Any) -> tuple[Run, Any]:
+def _measure(
+    job: Job, model: LanguageModel, settings: LmEvalSettings, names: list[str], manager: Any
+) -> tuple[Run, Any]:
     from lm_eval import simple_evaluate
 
     from ccdd.evaluation.lm_eval.harness import HarnessModel
@@ -96,9 +83,8 @@ def _measure(job: Job, model: LanguageModel, settings: Settings, names: list[str
 
 
 @register("task", "lm_eval")
-def evaluate(job: Job, settings: Settings) -> list[Run]:
+def evaluate(job: Job, settings: LmEvalSettings) -> list[Run]:
     require(find_spec("lm_eval"), "task=lm_eval needs more packages: pip install 'ccdd[lm-eval]'.")
-    require(settings.tasks, "Name lm-eval's tasks, such as 'task.tasks=[arc_easy,lambada_openai]'.")
     _import_hugging_face_evaluate()
     if settings.run_code:
         os.environ["HF_ALLOW_CODE_EVAL"] = "1"  # the same consent, as the code metric asks for it

@@ -72,10 +72,8 @@ class Tabular(Benchmark):
 
     def items(self, location: str | None, options: TableOptions) -> list[Item]:
         """From a file, from a folder in the hub's layout, or from the hub."""
-        if location is not None and not Path(location).expanduser().is_dir():
-            rows = file_rows(location, self.columns, options)
-        elif self.hub is None:
-            raise UserError("task.benchmark=own needs task.file: a JSONL or CSV file with `prompt` and `answer`.")
+        if self.hub is None or (location is not None and not Path(location).expanduser().is_dir()):
+            rows = file_rows(str(location), self.columns, options)
         else:
             name, config = (str(Path(location).expanduser()), self.hub[1]) if location else self.hub
             rows = hub_rows(name, config, "test", "Check the connection, or give a local copy as task.file.")

@@ -13,7 +13,7 @@ from ccdd.evaluation.probing.benchmarks import TABULAR, Benchmark, Item, Own
 from ccdd.evaluation.probing.capture import scaled_steps
 from ccdd.evaluation.probing.features import Generation
 from ccdd.evaluation.probing.saved import PromptForm
-from ccdd.evaluation.probing.settings import ProbingSettings
+from ccdd.evaluation.probing.settings import ProbeOptions, ProbingSettings
 from ccdd.evaluation.puzzles.solving import FewShotExamples, puzzle_answer, puzzle_canvas
 from ccdd.models.generate import Sample
 from ccdd.models.model import Model
@@ -28,10 +28,7 @@ SHOTS = 3  # puzzles that an outside model is shown
 
 def plan_generation(settings: ProbingSettings, sampler: Sampler, seed: int) -> Generation:
     steps = scaled_steps(sampler.steps) if settings.capture is None else sorted(set(settings.capture))
-    require(
-        steps and steps[-1] < sampler.steps,
-        f"capture is {settings.capture}, but this sampler's steps run from 0 to {sampler.steps - 1}.",
-    )
+    settings.require_capture_within(sampler.steps)
     return Generation(sampler, seed, tuple(steps), settings.regions)
 
 
@@ -62,11 +59,7 @@ class ProblemSet:
 
     @classmethod
     def of_table(cls, settings: ProbingSettings) -> "ProblemSet":
-        require(
-            settings.chosen != "mbpp" or settings.run_code,
-            "MBPP is graded by running the code that the model writes, with your rights and no real sandbox.\n"
-            "Read docs/probing.md on what that risks, then allow it with task.run_code=true.",
-        )
+        settings.require_problems("probe" if isinstance(settings, ProbeOptions) else "task")
         benchmark = Own(settings.match) if settings.chosen == "own" else TABULAR[settings.chosen]()
         # A repeated question would stand in a probe's training and test folds at once.
         rows, items = benchmark.items(settings.file, settings), dict[tuple[str, str], Item]()

@@ -3,12 +3,11 @@
 import json
 import logging
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ccdd.common.errors import UserError, require
 from ccdd.common.registry import register
@@ -24,8 +23,8 @@ from ccdd.evaluation.probing.problems import ProblemSet, plan_generation
 from ccdd.evaluation.probing.report import report
 from ccdd.evaluation.probing.saved import SavedProbe, fit_saved
 from ccdd.evaluation.probing.selective import best_of_seeds, simulate
-from ccdd.evaluation.probing.settings import ProbingSettings
 from ccdd.evaluation.puzzles.task import puzzle_source, unseen
+from ccdd.evaluation.settings import ProbeTaskSettings
 from ccdd.models.location import locate
 from ccdd.models.model import LanguageModel
 from ccdd.sampling.rules import make_rule
@@ -33,20 +32,7 @@ from ccdd.sampling.rules import make_rule
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings(ProbingSettings):
-    controls: bool
-    ar: str | None
-    best_of: PositiveInt
-    thresholds: list[Annotated[float, Field(ge=0.5, lt=1)]]
-    max_lost: Annotated[float, Field(ge=0, lt=1)]
-    live: NonNegativeInt
-    repeats: PositiveInt
-    jobs: PositiveInt | None
-    sampler: dict[str, Any]
-
-
-def _exams(job: Job, settings: Settings, model: LanguageModel) -> tuple[ProblemSet, ProblemSet]:
+def _exams(job: Job, settings: ProbeTaskSettings, model: LanguageModel) -> tuple[ProblemSet, ProblemSet]:
     """The problems to probe on, and those kept back for timing the live exit."""
     if settings.chosen == "puzzles":
         data = job.data or model.config.get("data") or {}
@@ -79,7 +65,7 @@ def _answers(
 class _Study:
     """One model's."""
 
-    def __init__(self, job: Job, settings: Settings, model: LanguageModel) -> None:
+    def __init__(self, job: Job, settings: ProbeTaskSettings, model: LanguageModel) -> None:
         require(
             not model.spec.process.left_to_right,
             f"{model.path} is causal, so it has no denoising steps. Give it as task.ar, beside a diffusion model.",
@@ -188,7 +174,9 @@ def _ar_model(job: Job, name: str) -> LanguageModel:
     return model
 
 
-def _ar_controls(job: Job, settings: Settings, name: str, studied: list[tuple[Run, ProblemSet, np.ndarray]]) -> None:
+def _ar_controls(
+    job: Job, settings: ProbeTaskSettings, name: str, studied: list[tuple[Run, ProblemSet, np.ndarray]]
+) -> None:
     """An AR model's last prompt token, probed for the diffusion model's success and for its own."""
     model, prober = _ar_model(job, name), Prober(settings.components, settings.jobs or -1)
     for run, problem_set, labels in studied:
@@ -205,7 +193,7 @@ def _ar_controls(job: Job, settings: Settings, name: str, studied: list[tuple[Ru
 
 
 @register("task", "probe")
-def evaluate(job: Job, settings: Settings) -> list[Run]:
+def evaluate(job: Job, settings: ProbeTaskSettings) -> list[Run]:
     studied, lines = [], []
     if settings.ar is not None:
         _ar_model(job, settings.ar)  # a wrong one fails before anything is generated

@@ -2,36 +2,28 @@
 
 import json
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from matplotlib.ticker import ScalarFormatter
-from pydantic import NonNegativeInt, PositiveInt
 from tqdm.auto import tqdm
 
 from ccdd.common.errors import UserError, require
 from ccdd.common.registry import register
 from ccdd.common.storage import write_text
 from ccdd.data.sources.build import make_source
-from ccdd.evaluation.job import Job, Run, axis
+from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import error_bars, panels, plain, save
 from ccdd.evaluation.puzzles.solving import Answer, FewShotExamples, solve
 from ccdd.evaluation.quality import proportion
+from ccdd.evaluation.settings import PuzzlesSettings, axis
 from ccdd.evaluation.tables import print_table
 from ccdd.models.model import LanguageModel
 from ccdd.puzzles.base import Problem
 from ccdd.puzzles.source import PuzzleSource
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Settings:
-    split: Literal["test", "valid"]
-    limit: PositiveInt | None
-    shots: NonNegativeInt
-    sampler: dict[str, Any]
 
 
 def puzzle_source(settings: dict[str, Any] | None) -> PuzzleSource:
@@ -56,7 +48,7 @@ def unseen(model: LanguageModel, source: PuzzleSource, problems: list[Problem]) 
 
 
 class _Grader:
-    def __init__(self, job: Job, settings: Settings) -> None:
+    def __init__(self, job: Job, settings: PuzzlesSettings) -> None:
         self.job, self.settings = job, settings
         self.steps = axis(settings.sampler["steps"], "steps")
         self.predictions: list[dict[str, Any]] = []
@@ -141,7 +133,7 @@ def _report(runs: list[Run], path: Path) -> None:
 
 
 @register("task", "puzzles")
-def evaluate(job: Job, settings: Settings) -> list[Run]:
+def evaluate(job: Job, settings: PuzzlesSettings) -> list[Run]:
     grader = _Grader(job, settings)
     runs = [entry | grader.run(model, entry["checkpoint"]) for model, entry in job.models()]
     write_text(job.new_file("predictions.jsonl"), "".join(json.dumps(row) + "\n" for row in grader.predictions))

@@ -3,21 +3,21 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveInt
 from tqdm.auto import tqdm
 
 from ccdd import __version__
 from ccdd.common.devices import device_name
 from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint, remembered
-from ccdd.evaluation.job import Job, Run, axis
+from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.quality import Estimate, Scored, collapse_signs, ratio, summarise
+from ccdd.evaluation.settings import SweepSettings, axis
 from ccdd.evaluation.sweep.judge import Judge
 from ccdd.evaluation.sweep.report import plot_sweep, print_sweep
 from ccdd.models.generate import Sample
@@ -27,14 +27,6 @@ from ccdd.sampling.settings import Sampler
 
 log = logging.getLogger(__name__)
 CELL_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Settings:
-    judge: str | None
-    num_samples: PositiveInt
-    seeds: list[int] | int | None
-    sampler: dict[str, Any] = field(default_factory=dict)  # a list is an axis; None is the checkpoint's own
 
 
 def _samplers(model: LanguageModel, options: dict[str, Any]) -> list[Sampler]:
@@ -49,7 +41,7 @@ def _samplers(model: LanguageModel, options: dict[str, Any]) -> list[Sampler]:
 class _Sweep:
     """Each cell and seed is a file under `cells/`, named by all that affects it, so a repeated command resumes."""
 
-    def __init__(self, job: Job, settings: Settings) -> None:
+    def __init__(self, job: Job, settings: SweepSettings) -> None:
         self.job, self.settings = job, settings
         self.seeds = axis(job.seed if settings.seeds is None else settings.seeds, "seeds")
         self.judge: Judge | None = None
@@ -117,7 +109,7 @@ def _entries(figures: dict[str, Estimate]) -> dict[str, Any]:
 
 
 @register("task", "sweep")
-def evaluate(job: Job, settings: Settings) -> list[Run]:
+def evaluate(job: Job, settings: SweepSettings) -> list[Run]:
     job.require_text()
     sweep = _Sweep(job, settings)
     runs = [entry | sweep.run(model) for model, entry in job.models()]

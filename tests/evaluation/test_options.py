@@ -1,0 +1,62 @@
+import json
+import subprocess
+import sys
+from dataclasses import fields
+from typing import get_type_hints
+
+import pytest
+
+from ccdd.commands.config import group_options, read_settings
+from ccdd.common.options import validated
+from ccdd.common.registry import lookup
+from ccdd.evaluation.icl.settings import IclOptions
+from ccdd.evaluation.probing.settings import ProbeOptions
+from ccdd.evaluation.settings import BUILT_IN
+from tests.support.runs import ROOT
+
+MISTAKES = {
+    "task=perplexity task.draws=0": "draws is 0",
+    "task=perplexity data=text data.header=maybe": "data.header",
+    "task=curves precision=half": "precision is 'half'",
+    "task=layers task.limit=0": "limit is 0",
+    "task=speed task.experts=fast": "experts is 'fast'",
+    "task=speed checkpoint=null size=huge": "no size=huge",
+    "task=sweep seeds=[]": "seeds is an empty list",
+    "task=sweep reveal=[even,odd]": "'odd'",
+    "task=puzzles guidance=[1,2]": "guidance is a list",
+    "task=puzzles data=sat5 data.test_size=many": "data.test_size",
+    "task=lm_eval": "Name lm-eval's tasks",
+    "task=probe task.regions=3": "1, 2 or 4",
+    "task=probe task.benchmark=mbpp": "task.run_code=true",
+    "task=probe task.benchmark=own": "needs task.file",
+    "task=probe task.file=absent.jsonl": "no absent.jsonl",
+    "task=probe task.capture=[4] steps=4": "from 0 to 3",
+    "task=icl task.examples=7": "an even number",
+}
+REFUSE_EACH = """
+import contextlib, io, json, sys
+from ccdd.commands.main import main
+for options in sys.argv[1:]:
+    with contextlib.redirect_stderr(io.StringIO()) as message:
+        status = main(["evaluate", "checkpoint=.", *options.split()])
+    print(json.dumps([status, message.getvalue(), "torch" in sys.modules]))
+"""
+
+
+def test_a_bad_value_of_any_task_is_refused_before_torch_is_imported():
+    command = [sys.executable, "-c", REFUSE_EACH, *MISTAKES]
+    lines = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout.splitlines()
+    for (options, named), (status, message, imported) in zip(MISTAKES.items(), map(json.loads, lines), strict=True):
+        assert (status, imported) == (1, False) and named in message, (options, message)
+    assert {options.split()[0] for options in MISTAKES} == {f"task={name}" for name in group_options("task")}
+
+
+def test_each_task_takes_the_settings_that_the_command_checks():
+    assert {name: get_type_hints(lookup("task", name))["settings"] for name in group_options("task")} == BUILT_IN
+
+
+@pytest.mark.parametrize(("section", "options"), [("probe", ProbeOptions), ("icl", IclOptions)])
+def test_a_callbacks_defaults_in_python_are_those_of_its_config(section, options):
+    config = read_settings("train", [])[section]
+    assert validated(options, config) == options()
+    assert {field.name for field in fields(options)} - config.keys() <= {"encoding", "delimiter", "quotes", "header"}
