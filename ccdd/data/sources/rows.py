@@ -41,7 +41,8 @@ class Row:
         require(value is not None, f"{self.place} has no value for {names[0]!r}. Its columns are: {listed}.")
         return value
 
-    def text(self, *names: str) -> str:
+    def written(self, *names: str) -> str:
+        """The text exactly as the file has it, as a prompt must reach the model."""
         value = self.get(*names)
         require(
             isinstance(value, str | int | float),
@@ -51,7 +52,11 @@ class Row:
             require(math.isfinite(value), f"{self.place}: {names[0]!r} is {value}. Fill it in, or drop the row.")
             value = int(value) if value.is_integer() else value
         require(str(value).strip(), f"{self.place}: {names[0]!r} is empty. Fill it in, or drop the row.")
-        return unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").strip()
+        return str(value)
+
+    def text(self, *names: str) -> str:
+        """The text in Unicode's composed form and without outer whitespace, so that labels and answers compare."""
+        return unicodedata.normalize("NFC", self.written(*names)).replace("\r\n", "\n").strip()
 
 
 @dataclass(frozen=True)
