@@ -1,19 +1,36 @@
 """Work that is done once, however many processes ask for it."""
 
 import errno
+import functools
 import hashlib
 import json
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ccdd.common.errors import UserError
+from ccdd.common.errors import UserError, require
 from ccdd.common.locks import file_lock
 from ccdd.common.storage import fingerprint, write_text
 
-FORMAT_VERSION = 1  # raise it whenever the same input would be read, packed or stored differently
+# Part of every cache key and of a stream's identity, so raising it would strand streamed runs. When a file is to be
+# read differently, change that file's identity instead.
+FORMAT_VERSION = 1
 LARGE_FILE = 64 * 2**20
+TIMESTAMP_SECONDS = 2  # the coarsest clock of a file system: a younger file can change again and keep its times
+
+
+class Version(NamedTuple):
+    """What tells one state of a file from the next, without reading it."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+_watched: ContextVar[dict[Path, Version] | None] = ContextVar("watched files", default=None)
 
 
 @contextmanager
@@ -41,34 +58,90 @@ def read_json(path: Path) -> Any:
 
 
 def remember(folder: Path, key: Any, compute: Callable[[], Any]) -> Any:
-    """The JSON value that `compute` gave for this key."""
-    path = folder / f"{fingerprint(FORMAT_VERSION, key)}.json"
-    if (value := read_json(path)) is None:
+    """The JSON value that `compute` gave for this key. It is computed again if its file is damaged."""
+    path = folder / f"{fingerprint(FORMAT_VERSION, key)}.v2.json"
+    if (value := _recall(path)) is None:
         with locked(path):
-            if (value := read_json(path)) is None:
-                text = json.dumps(compute())
-                write_text(path, text)
-                value = json.loads(text)
+            if (value := _recall(path)) is None:
+                value = json.loads(json.dumps(compute()))
+                require_unchanged_files()
+                write_text(path, json.dumps({"value": value, "checksum": fingerprint(value)}))
     return value
 
 
-def file_digest(path: Path, cache: Path, quick: bool = False) -> str:
-    """A hash of a file's bytes. Large files are hashed once for each modification, or at their ends if `quick`."""
+def _recall(path: Path) -> Any:
+    stored = read_json(path)
+    if isinstance(stored, dict) and stored.get("checksum") == fingerprint(stored.get("value")):
+        return stored["value"]
+    return read_json(path.with_name(path.name.replace(".v2", "")))  # format 1 is the bare value
 
-    def compute() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
 
+def _version(path: Path) -> Version:
     try:
         status = path.stat()
-        with path.open("rb") as file:
-            if status.st_size < LARGE_FILE:
-                return compute()
-            if quick:
-                head = file.read(2**20)
-                file.seek(-(2**20), 2)
-                return f"{status.st_size}:{hashlib.sha256(head + file.read()).hexdigest()}"
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
-    version = [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    return str(remember(cache / "digests", version, compute))
+        raise _unreadable(path, error) from error
+    return Version(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _unreadable(path: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.")
+
+
+@contextmanager
+def watching_files() -> Iterator[None]:
+    """Nothing is cached inside this block if a file has changed since `file_digest` was asked for it inside."""
+    outer = _watched.get()
+    files: dict[Path, Version] = {}
+    token = _watched.set(files)
+    try:
+        yield
+    finally:
+        _watched.reset(token)
+        if outer is not None:
+            for path, version in files.items():
+                outer.setdefault(path, version)
+
+
+def require_unchanged_files() -> None:
+    """Call between reading files and storing the result under their hashes."""
+    for path, version in (_watched.get() or {}).items():
+        require(
+            _version(path) == version,
+            f"{path} changed while it was being read, so what was read of it is not kept.\n"
+            "Wait until it has been written, then repeat the command.",
+        )
+
+
+def file_digest(path: Path, cache: Path, quick: bool = False) -> str:
+    """A hash of a file's bytes, made once in a process. That of a large file is kept in the cache until it is modified.
+
+    With `quick`, a large file is known by its size and its ends.
+    """
+    path = path.absolute()
+    version = _version(path)
+    if (watched := _watched.get()) is not None:
+        watched.setdefault(path, version)
+    ends_only = quick and version.size >= LARGE_FILE
+    if abs(time.time() - version.changed_ns / 1e9) < TIMESTAMP_SECONDS:
+        return _hash(path, ends_only)
+    return _digest_of_version(path, version, cache, ends_only)
+
+
+@functools.cache
+def _digest_of_version(path: Path, version: Version, cache: Path, ends_only: bool) -> str:
+    if ends_only or version.size < LARGE_FILE:
+        return _hash(path, ends_only)
+    return str(remember(cache / "digests", [str(path), *version], lambda: _hash(path, False)))
+
+
+def _hash(path: Path, ends_only: bool) -> str:
+    try:
+        with path.open("rb") as file:
+            if not ends_only:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+            head = file.read(2**20)
+            size = file.seek(-(2**20), 2) + 2**20
+            return f"{size}:{hashlib.sha256(head + file.read()).hexdigest()}"
+    except OSError as error:
+        raise _unreadable(path, error) from error

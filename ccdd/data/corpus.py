@@ -50,6 +50,8 @@ class Corpus:
     identity: Any  # JSON values that change whenever the records do, wherever the files lie
     records: Callable[[], Iterator[Record]]
     notes: dict[str, Any] = field(default_factory=dict)  # for `Split.info`
+    # The same records, shard by shard and from any anchor, so that preparation can go on without reading them again.
+    shard_readers: tuple[Callable[[Anchor | None], Iterator[Record]], ...] = ()
 
 
 class Language(ABC):

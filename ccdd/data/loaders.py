@@ -13,6 +13,7 @@ import torch
 
 from ccdd.common.errors import require
 from ccdd.data.batch import Batch
+from ccdd.data.checksums import Rows
 from ccdd.data.order import rank_slots, shuffled
 from ccdd.data.store import Split
 
@@ -60,7 +61,7 @@ def training_batches(
     start: int = 0,
     rank: int = 0,
     world_size: int = 1,
-    latents: np.ndarray | None = None,
+    latents: Rows | None = None,
 ) -> Generator[Batch, None, None]:
     """This rank's share of each step from `start` on. latents: [N, L, d], by row of the split."""
     slots = rank_slots(batch_size, rank, world_size)
@@ -69,7 +70,7 @@ def training_batches(
         block = shuffled(first * batch_size, steps * batch_size, len(split), seed)
         for step, rows in enumerate(block.reshape(steps, batch_size), first):
             own = rows[slots.start : slots.stop]
-            spans = split.spans[rows]
+            spans = split.read_spans(rows)
             batch = split.batch(own)
             batch.index = torch.arange(slots.start, slots.stop)
             batch.step = step

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 
 from ccdd.common.errors import require
 from ccdd.data.batch import Batch
+from ccdd.data.checksums import Rows
 from ccdd.data.corpus import Source
 from ccdd.data.loaders import EvaluationBatches, evaluation_batches, prefetched, training_batches
 from ccdd.data.order import rank_slots
@@ -57,7 +58,7 @@ class TextDataModule(LightningDataModule):
         self.eval_batch_size = eval_batch_size
         self.seed = seed
         self.valid_limit = valid_limit
-        self.latents: np.ndarray | None = None  # [N, L, d] float16, by training row
+        self.latents: Rows | None = None  # [N, L, d] float16, by training row
         self._position: dict[str, Any] | None = None
         self._text: Split | Stream
         if isinstance(source, ShardedSource) and source.streaming:

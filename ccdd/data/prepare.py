@@ -1,31 +1,28 @@
 """Tokenize a split once, and find it again."""
 
 import logging
-import os
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+import numpy as np
 
 from ccdd.common.errors import UserError, require
 from ccdd.common.storage import fingerprint
-from ccdd.data.caching import FORMAT_VERSION, locked, remember
-from ccdd.data.corpus import Corpus, Record, Source, SplitName
-from ccdd.data.packing import END_OF_TEXT, Encoded, Packer, encode, groups, passages
-from ccdd.data.store import Split, write_split
+from ccdd.data.caching import FORMAT_VERSION, locked, remember, watching_files
+from ccdd.data.checksums import DamagedCache
+from ccdd.data.corpus import Corpus, Source, SplitName
+from ccdd.data.packing import Packer
+from ccdd.data.store import HEADER, Split
 from ccdd.data.tokenizers.fitting import FITTING_CHARACTERS, fit_bpe, fit_chars, fitting_texts
 from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.data.tokenizing import tokenize
 
 logger = logging.getLogger(__name__)
 
-MOST_WORKERS = 16  # beyond this, the one thread that reads and packs is the limit
-ROUND_TRIP_CHARACTERS = 2_000  # checked in each group of passages whose number is a power of two
 
-
+@watching_files()
 def load_tokenizer(
     name: str, source: Source, seq_len: int, cache: Path, vocab_size: int = 4096, revision: str | None = None
 ) -> Tokenizer:
@@ -48,18 +45,9 @@ def prepare(
     """The split in rows of `seq_len`, from the cache if it is there. Any number of processes may call this at once."""
     require(seq_len >= 1, f"seq_len is {seq_len}. Set it to 1 or more.")
     require(workers is None or workers >= 1, f"The number of workers is {workers}. Set it to 1 or more.")
-    corpus = source.corpus(split, seq_len, cache)
-    key = fingerprint(
-        FORMAT_VERSION, corpus.identity, tokenizer.rules_fingerprint, seq_len, source.layout, source.skips_overlong
-    )
-    folder = cache / "splits" / key
-    if (prepared := Split.open(folder)) is None:
-        with locked(folder):
-            if (prepared := Split.open(folder)) is None:
-                _build(folder, source, corpus, split, tokenizer, seq_len, workers or _default_workers())
-                prepared = Split.open(folder)
-    if prepared is None:
-        raise UserError(f"Cannot read back the prepared text in {folder}. Set cache_dir to another disk.")
+    preparation = _Preparation(source, split, tokenizer, seq_len, cache, workers)
+    corpus, prepared = preparation.open_or_build()
+    prepared.repair = partial(preparation.repair, prepared.folder, prepared.key)
 
     # Names stay out of the cache, which the same text shares under any path.
     info = prepared.info
@@ -78,76 +66,58 @@ def prepare(
     return prepared
 
 
-def _build(
-    folder: Path, source: Source, corpus: Corpus, split: SplitName, tokenizer: Tokenizer, seq_len: int, workers: int
-) -> None:
-    packer = Packer(source.layout, tokenizer, seq_len, source.skips_overlong)
-    lossless = True
-    with (
-        write_split(folder, tokenizer, seq_len) as writer,
-        tqdm(desc=f"Tokenizing {split}", unit=" tokens", unit_scale=True, delay=0.5, mininterval=0.5) as progress,
-        _threads(workers) as pool,
-    ):
-        for number, group in enumerate(_encode_ahead(corpus.records(), tokenizer, pool, workers), 1):
-            if lossless and number.bit_count() == 1:
-                lossless = _round_trips(group, tokenizer)
-            rows = [row for item in group for row in packer.add(item)]
-            writer.write(rows)
-            progress.update(len(rows) * seq_len)
-        writer.write(packer.finish())
-        require(
-            writer.rows or not packer.skipped,
-            f"None of the {packer.skipped} pairs in {corpus.description} fits seq_len={seq_len}. Raise seq_len.",
+@dataclass(frozen=True)
+class _Preparation:
+    """All that a split is made from, so that it can be made again when a read meets damage."""
+
+    source: Source
+    split: SplitName
+    tokenizer: Tokenizer
+    seq_len: int
+    cache: Path
+    workers: int | None
+
+    @watching_files()
+    def open_or_build(self, needed: np.ndarray | None = None, folder: Path | None = None) -> tuple[Corpus, Split]:
+        """The rows that are `needed` must be intact. `folder` is where the same text was found before."""
+        source, tokenizer, seq_len = self.source, self.tokenizer, self.seq_len
+        corpus = source.corpus(self.split, seq_len, self.cache)
+        key = fingerprint(
+            FORMAT_VERSION, corpus.identity, tokenizer.rules_fingerprint, seq_len, source.layout, source.skips_overlong
         )
-        require(writer.rows, f"The {split} split is empty: there is no text in {corpus.description}. Give it some.")
-        writer.info = {
-            "layout": source.layout,
-            "end_of_text": END_OF_TEXT[source.layout],
-            "seq_len": seq_len,
-            "rows": writer.rows,
-            "documents": packer.documents,
-            "skipped": packer.skipped,
-            "tokens": writer.scored,
-            "bytes": writer.text_bytes,
-            "unknown_tokens": packer.unknown,
-            "lossless": lossless and not packer.unknown,
-        }
+        require(
+            folder is None or folder.name == key,
+            f"The prepared text in {folder} is damaged, and {corpus.description} has changed since it was prepared.\n"
+            "Restore that text, then repeat the command.",
+        )
+        folder = self.cache / "splits" / key
+        if (prepared := self._open(folder, needed)) is None:
+            with locked(folder):
+                if (prepared := self._open(folder, needed)) is None:
+                    if (folder / HEADER).exists():
+                        logger.warning("The prepared text in %s is damaged, so it is prepared again.", folder)
+                        (folder / HEADER).unlink()  # if this process is killed, the next goes on before it trains
+                    packer = Packer(source.layout, tokenizer, seq_len, source.skips_overlong)
+                    tokenize(folder, corpus, self.split, packer, self.workers)
+                    prepared = self._open(folder, needed)
+        if prepared is None:
+            raise UserError(f"Cannot read back the prepared text in {folder}. Set cache_dir to another disk.")
+        return corpus, prepared
 
+    def _open(self, folder: Path, needed: np.ndarray | None) -> Split | None:
+        prepared = Split.open(folder, self.tokenizer)
+        try:
+            if prepared is not None and needed is not None:
+                prepared.batch(needed[needed < len(prepared)])
+        except DamagedCache:
+            return None
+        return prepared
 
-def _round_trips(group: list[Encoded], tokenizer: Tokenizer) -> bool:
-    texts = (item.passage.text[:ROUND_TRIP_CHARACTERS] for item in group[:: max(1, len(group) // 8)])
-    return all(tokenizer.decode(tokenizer.encode(text)) == text for text in texts)
-
-
-def _encode_ahead(
-    records: Iterable[Record], tokenizer: Tokenizer, pool: ThreadPoolExecutor, workers: int
-) -> Iterator[list[Encoded]]:
-    """Encoded groups in their order, with a bounded number in flight."""
-    tokenizer.encode("")  # builds the encoder before the threads race to
-    pending: deque[Future[list[Encoded]]] = deque()
-    for group in groups(passages(records, tokenizer)):
-        pending.append(pool.submit(encode, group, tokenizer))
-        if len(pending) > 2 * workers:
-            yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
-
-
-@contextmanager
-def _threads(workers: int) -> Iterator[ThreadPoolExecutor]:
-    """A pool of our own. The tokenizers library's, whose size cannot be changed, is off meanwhile."""
-    before = os.environ.get("TOKENIZERS_PARALLELISM")
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    try:
-        with ThreadPoolExecutor(workers) as pool:
-            yield pool
-    finally:
-        if before is None:
-            del os.environ["TOKENIZERS_PARALLELISM"]
-        else:
-            os.environ["TOKENIZERS_PARALLELISM"] = before
-
-
-def _default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MOST_WORKERS)
+    def repair(self, folder: Path, key: str, rows: np.ndarray) -> Split:
+        _, prepared = self.open_or_build(rows, folder)
+        require(
+            prepared.key == key,
+            f"The prepared text in {folder} was damaged, and preparing it again gave other tokens.\n"
+            "Check that the source gives the same text each time, then repeat the command.",
+        )
+        return prepared

@@ -1,5 +1,6 @@
 """Makes an encoder for a new run, or brings back a checkpoint's."""
 
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def build_encoder(
     path = cache / "projections" / f"{fingerprint(encoder.key, settings.projection, batch.tokens.tolist())}.v1.pt"
     path.parent.mkdir(parents=True, exist_ok=True)
     with file_lock(path.with_suffix(".lock")):
-        if not path.exists():
+        if not _is_intact(path):
             encoder.to(device)
             parts = batch.to(device).split(max(1, READ_TOKENS // seq_len))
             states = torch.cat([encoder.states(part.tokens, part.attention_mask)[part.real] for part in parts])
@@ -46,6 +47,15 @@ def build_encoder(
                 torch.save(list(principal_components(states, settings.dim, settings.projection == "whiten")), file)
     encoder.projection = Projection(*torch.load(path, weights_only=True))
     return encoder
+
+
+def _is_intact(path: Path) -> bool:
+    """torch writes a zip file with checksums, but does not verify them."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # damage can surface as almost any error of the zip reader
+        return False
 
 
 def restore_encoder(state: dict[str, Any], tokenizer: Tokenizer, name: str | None = None) -> Encoder:

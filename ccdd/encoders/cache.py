@@ -1,10 +1,13 @@
 """The latent cache: a split's targets, encoded once and memory-mapped.
 
-Format 1 is a folder, named by a key over the tokens and the encoder. `latents.f16` holds [rows, seq_len, dim] float16.
+It is a folder, named by a key over the tokens and the encoder. `latents.f16` holds [rows, seq_len, dim] float16.
 It is filled chunk by chunk, and `done/N` appears only after chunk N is on disk. Ranks claim chunks through file locks,
 so any number of them can share the work or pick it up later, without a collective that could time out.
+
+In format 2, `done/N` holds the format's number and a checksum for each row, all as uint32. In format 1 it is empty.
 """
 
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -14,11 +17,16 @@ import torch
 from tqdm.auto import tqdm
 
 from ccdd.common.locks import LockHeld, file_lock
-from ccdd.common.storage import fingerprint
+from ccdd.common.storage import atomic_write, fingerprint
+from ccdd.data.checksums import CHECKSUM_TYPE, DamagedCache, MappedFile, row_checksums
 from ccdd.data.store import Split
 from ccdd.encoders.contextual import ContextualEncoder
 
-FORMAT = 1
+logger = logging.getLogger(__name__)
+
+FORMAT = 2
+KEY_VERSION = 1  # in the folder's name, and the same for both formats
+VARIANCE_TOLERANCE = 0.02
 MIN_CHUNK_TOKENS = 2**16
 MAX_CHUNKS = 4096
 PASS_TOKENS = {"cuda": 2**15, "cpu": 2**11}
@@ -34,7 +42,7 @@ class LatentCache:
         self.size = len(split) * self.row_bytes
         self.chunk_rows = max(MIN_CHUNK_TOKENS // split.seq_len, len(split) // MAX_CHUNKS, 1)
         self.chunks = range(-(-len(split) // self.chunk_rows))
-        self.folder = root / "latents" / fingerprint(FORMAT, split.key, encoder.key, bf16, self.chunk_rows)
+        self.folder = root / "latents" / fingerprint(KEY_VERSION, split.key, encoder.key, bf16, self.chunk_rows)
         self.file, self.done = self.folder / "latents.f16", self.folder / "done"
 
     def _is_whole(self) -> bool:
@@ -50,15 +58,20 @@ class LatentCache:
     def fits(self) -> bool:
         return min(self.size, len(self.missing()) * self.chunk_rows * self.row_bytes) <= HEADROOM * self.free_bytes()
 
-    def fill(self, device: torch.device, progress: bool = True) -> np.ndarray:
-        """Encode what is missing, wait for what other ranks hold, and return the map."""
+    def fill(self, device: torch.device, progress: bool = True) -> "MappedLatents":
+        """Encode what is missing, wait for what other ranks hold, and return the latents."""
+        self._encode_missing(device, progress)
+        return MappedLatents(self, device)
+
+    def _encode_missing(self, device: torch.device, progress: bool) -> None:
         (self.folder / "locks").mkdir(parents=True, exist_ok=True)
         with file_lock(self.folder / "locks" / "file"):
-            if not self._is_whole():
-                shutil.rmtree(self.done, ignore_errors=True)
-                with self.file.open("wb") as file:
-                    file.truncate(self.size)
             self.done.mkdir(exist_ok=True)
+            if not self._is_whole():  # the chunks before the cut stay, since other ranks may be reading them
+                with self.file.open("ab") as file:
+                    for chunk in self.chunks[file.tell() // (self.chunk_rows * self.row_bytes) :]:
+                        (self.done / str(chunk)).unlink(missing_ok=True)
+                    file.truncate(self.size)
         for wait in (False, True):  # first the chunks that nobody holds
             missing = self.missing()
             for chunk in tqdm(missing, "Encoding latents", unit="chunk", disable=not (progress and missing)):
@@ -68,15 +81,88 @@ class LatentCache:
                             self._encode(chunk, device)
                 except LockHeld:
                     continue
-        return np.memmap(self.file, np.float16, "r", shape=self.shape)
+
+    def rows_of(self, chunk: int) -> np.ndarray:
+        return np.arange(chunk * self.chunk_rows, min((chunk + 1) * self.chunk_rows, len(self.split)))
 
     def _encode(self, chunk: int, device: torch.device) -> None:
-        rows = np.arange(chunk * self.chunk_rows, min((chunk + 1) * self.chunk_rows, len(self.split)))
+        rows = self.rows_of(chunk)
         parts = self.split.batch(rows).to(device).split(max(1, PASS_TOKENS[device.type] // self.split.seq_len))
+        checksums = []
         with self.file.open("r+b") as file:
             file.seek(int(rows[0]) * self.row_bytes)
             for part in parts:
-                file.write(self.encoder(part.tokens, part.attention_mask).half().cpu().numpy().tobytes())
+                latents = self.encoder(part.tokens, part.attention_mask).half().cpu().numpy()
+                file.write(latents.tobytes())
+                checksums.append(row_checksums(latents, part.index.tolist()))
             file.flush()
             os.fsync(file.fileno())
-        (self.done / str(chunk)).touch()
+        with atomic_write(self.done / str(chunk)) as marker:
+            marker.write(np.concatenate([[FORMAT], *checksums]).astype(CHECKSUM_TYPE).tobytes())
+
+    def repair(self, rows: np.ndarray, device: torch.device) -> None:
+        """Encode again the damaged chunks among those of these rows, unless another rank has done so."""
+        self._encode_missing(device, progress=True)
+        for chunk in np.unique(rows // self.chunk_rows).tolist():
+            with file_lock(self.folder / "locks" / str(chunk)):
+                try:
+                    MappedLatents(self, device).read(rows[rows // self.chunk_rows == chunk])
+                except DamagedCache:
+                    self._encode(chunk, device)
+
+
+class MappedLatents:
+    """The rows of a filled cache. Each is verified as it is read, and a damaged chunk is encoded again."""
+
+    def __init__(self, cache: LatentCache, device: torch.device) -> None:
+        self.cache, self.device = cache, device
+        self._open()
+
+    def _open(self) -> None:
+        self._file = MappedFile(self.cache.file, np.dtype(np.float16), self.cache.shape)
+        self._checksums: dict[int, np.ndarray] = {}
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        """[B, L, dim] float16."""
+        try:
+            return self.read(rows)
+        except DamagedCache:
+            logger.warning("Part of the latent cache in %s is damaged, so it is encoded again.", self.cache.folder)
+        self.cache.repair(rows, self.device)
+        self._open()
+        return self.read(rows)
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """Raises `DamagedCache` where indexing would repair."""
+        latents, numbers = self._file[rows], rows.tolist()
+        unchecked = []
+        for place, (row, checksum) in enumerate(zip(numbers, row_checksums(latents, numbers), strict=True)):
+            chunk, offset = divmod(row, self.cache.chunk_rows)
+            if not len(stored := self._chunk_checksums(chunk)):
+                unchecked.append(place)
+            elif stored[offset] != checksum:
+                raise DamagedCache(self.cache.file)
+        if unchecked and not _are_standardised(latents[unchecked], self.cache.split.read_spans(rows[unchecked])[:, 1]):
+            raise DamagedCache(self.cache.file)
+        return latents
+
+    def _chunk_checksums(self, chunk: int) -> np.ndarray:
+        """Empty for a chunk of format 1."""
+        if chunk not in self._checksums:
+            marker = self.cache.done / str(chunk)
+            try:
+                stored = np.frombuffer(marker.read_bytes(), CHECKSUM_TYPE)
+            except (FileNotFoundError, ValueError) as error:
+                raise DamagedCache(marker) from error
+            if len(stored) and (stored[0] != FORMAT or len(stored) != 1 + len(self.cache.rows_of(chunk))):
+                raise DamagedCache(marker)
+            self._checksums[chunk] = stored[1:]
+        return self._checksums[chunk]
+
+
+def _are_standardised(latents: np.ndarray, lengths: np.ndarray) -> bool:
+    """Format 1 has no checksums, but each real token of latents [B, L, dim] has variance 1, which damage undoes."""
+    values = torch.from_numpy(latents).float()
+    variance = torch.linalg.vector_norm(values, dim=-1).square() / (values.shape[-1] - 1)
+    padding = torch.arange(values.shape[1]) >= torch.from_numpy(lengths)[:, None]
+    return bool((((variance - 1).abs() <= VARIANCE_TOLERANCE) | padding).all())

@@ -88,7 +88,7 @@ def estimate(
         f"and optimizer, {human_bytes(activations)} activations, {human_bytes(working)} head, "
         f"{human_bytes(frozen)} encoder",
         "disk": f"{human_bytes(files * stored)} for up to {files} checkpoints, "
-        f"{human_bytes(0 if data.train is None else data.train.tokens.nbytes)} of tokens, "
+        f"{human_bytes(0 if data.train is None else data.train.nbytes)} of tokens, "
         f"{human_bytes(0 if cache is None else cache.size)} of latents",
         "estimated time": f"{timedelta(seconds=round(step * settings.max_steps))} at {step:.3g} s a step, "
         f"timed on this {device.type} without compiling, communication, the optimizer or validation",

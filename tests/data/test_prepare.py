@@ -14,9 +14,9 @@ from ccdd.data import prepare as preparing
 from ccdd.data.prepare import load_tokenizer, prepare
 from ccdd.data.sources import shards
 from ccdd.data.sources.build import make_source
-from ccdd.data.store import SplitWriter
 from ccdd.data.tokenizers.fitting import fit_bpe
 from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.data.writer import SplitWriter
 
 
 def text_source(**settings):
@@ -111,8 +111,8 @@ def test_short_and_empty_splits(write, bytewise, cache):
 
 @pytest.fixture
 def builds(monkeypatch):
-    calls, build = [], preparing._build
-    monkeypatch.setattr(preparing, "_build", lambda *arguments: calls.append(1) or build(*arguments))
+    calls, build = [], preparing.tokenize
+    monkeypatch.setattr(preparing, "tokenize", lambda *arguments: calls.append(1) or build(*arguments))
     return calls
 
 

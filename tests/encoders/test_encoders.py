@@ -63,6 +63,18 @@ def test_a_checkpoints_state_gives_the_same_targets_and_refuses_other_weights(qw
         restore_encoder(encoder.state(), tokenizer, str(save_qwen3(tmp_path / "other", seed=1)))
 
 
+def test_a_damaged_projection_is_fitted_again(qwen3, tmp_path):
+    tokenizer = Tokenizer.from_pretrained(str(qwen3))
+    batch = prepare(STORIES, "train", tokenizer, 16, tmp_path).batch(np.arange(12))
+    arguments = (EncoderSettings(name=str(qwen3), dim=4), tokenizer, lambda rows: batch, 16, tmp_path, CPU)
+    matrix = build_encoder(*arguments).projection.matrix
+    (path,) = tmp_path.glob("projections/*.pt")
+    content = path.read_bytes()
+    assert matrix.numpy().tobytes() in content
+    path.write_bytes(content.replace(matrix.numpy().tobytes(), bytes(matrix.nbytes)))
+    assert torch.equal(build_encoder(*arguments).projection.matrix, matrix)
+
+
 def test_the_lookup_table_is_standardised():
     variance, mean = torch.var_mean(LookupEncoder.random(50, 32)(torch.arange(50)[None]), -1)
     torch.testing.assert_close((variance, mean), (torch.ones(1, 50), torch.zeros(1, 50)))
@@ -99,7 +111,7 @@ class TestCache:
 
     def assert_right(self, cache):
         expected = cache.encoder(cache.split.batch(np.arange(len(cache.split))).tokens)
-        np.testing.assert_allclose(cache.fill(CPU), expected, atol=4e-3)
+        np.testing.assert_allclose(cache.fill(CPU)[np.arange(len(cache.split))], expected, atol=4e-3)
 
     def test_it_holds_the_targets_in_64_bytes_a_token(self, cache):
         self.assert_right(cache)
@@ -124,6 +136,27 @@ class TestCache:
         cache.fill(CPU)
         cache.file.write_bytes(cache.file.read_bytes()[:1000])
         self.assert_right(cache)
+
+    @pytest.mark.parametrize("damage", ["bit", "cut", "marker", "format 1"])
+    def test_damage_while_training_costs_only_the_chunks_that_it_hit(self, cache, damage, monkeypatch):
+        rows, last = np.arange(len(cache.split)), cache.chunks[-1]
+        expected, latents = cache.fill(CPU)[rows], cache.fill(CPU)
+        encode, calls = cache._encode, []
+        monkeypatch.setattr(cache, "_encode", lambda chunk, device: calls.append(chunk) or encode(chunk, device))
+        if damage == "format 1":
+            for marker in cache.done.iterdir():
+                marker.write_bytes(b"")
+            assert np.array_equal(latents[rows], expected) and not calls
+        with (cache.done / str(last) if damage == "marker" else cache.file).open("r+b") as file:
+            file.seek(-64 if damage == "format 1" else -2, 2)
+            if damage == "cut":
+                file.truncate(last * cache.chunk_rows * cache.row_bytes)
+            else:
+                content = file.read()
+                file.seek(-len(content), 2)
+                file.write(bytes(64) if damage == "format 1" else bytes([content[0] ^ 1]))
+        assert np.array_equal(latents[rows], expected)
+        assert calls == [last] and last > 0
 
     def test_other_targets_or_tokens_get_another_cache(self, cache, qwen3, tmp_path):
         encoders = [

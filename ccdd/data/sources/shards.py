@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from ccdd.common.errors import require
 from ccdd.common.storage import fingerprint
-from ccdd.data.caching import remember
+from ccdd.data.caching import remember, watching_files
 from ccdd.data.corpus import Amount, Anchor, Corpus, Count, Layout, Record, Source, SplitName
 from ccdd.data.sources.columns import Columns
 
@@ -98,7 +98,8 @@ def hold_out(shards: list[Shard], amount: float, description: str, cache: Path) 
     total = 0
     while len(sizes) < len(shards) and total < enough:
         shard = shards[-1 - len(sizes)]
-        sizes.append(remember(cache / "holdout", shard.identity(), partial(_measure, shard))[unit])
+        with watching_files():
+            sizes.append(remember(cache / "holdout", shard.identity(), partial(_measure, shard))[unit])
         total += sizes[-1]
     require(total, f"There is no text in {description}: it is empty. Give training data that holds text.")
     held = int(amount) if amount >= 1 else min(ceil(round(amount * total, 6)), MOST_HELD_OUT)
@@ -113,11 +114,14 @@ def hold_out(shards: list[Shard], amount: float, description: str, cache: Path) 
         back += 1
     place, kept = len(shards) - 1 - back, later + sizes[back] - held
     shard, opens_corpus = shards[place], later + sizes[back] == total
-    number, character, anchor = remember(
-        cache / "holdout",
-        [shard.identity(), unit, kept, held, opens_corpus],
-        lambda: _cut_at_document(shard, kept) if amount >= 1 else _cut_at_character(shard, kept, held, opens_corpus),
-    )
+    with watching_files():
+        number, character, anchor = remember(
+            cache / "holdout",
+            [shard.identity(), unit, kept, held, opens_corpus],
+            partial(_cut_at_document, shard, kept)
+            if amount >= 1
+            else partial(_cut_at_character, shard, kept, held, opens_corpus),
+        )
     cut = Cut(number, character, Anchor(*anchor))
     return [*shards[:place], replace(shard, before=cut)], [replace(shard, after=cut), *shards[place + 1 :]]
 
@@ -197,4 +201,5 @@ class ShardedSource(Source):
             [fingerprint([shard.identity(quick) for shard in shards]), limit],
             lambda: islice((record for shard in shards for record in shard.read()), limit),
             notes,
+            tuple(shard.read for shard in shards) if limit is None else (),
         )
