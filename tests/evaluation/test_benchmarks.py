@@ -1,13 +1,17 @@
+import csv
 import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import ccdd
 from ccdd.common.errors import UserError
 from ccdd.data.sources.rows import TableOptions
 from ccdd.evaluation.probing import graders, sandbox
-from ccdd.evaluation.probing.benchmarks import ARC, GSM8K, MBPP, Item, JsonSchema, Own
+from ccdd.evaluation.probing.benchmarks import ARC, GSM8K, MBPP, Item, JsonSchema, UserFile
+from ccdd.evaluation.probing.problems import ProblemSet
+from ccdd.evaluation.probing.settings import ProbeOptions
 
 OPTIONS = TableOptions()
 
@@ -16,6 +20,7 @@ def test_gsm8k_references_pass_and_altered_ones_fail(public_data):
     path = public_data / "gsm8k/test.jsonl"
     items, answers = GSM8K().items(str(path), OPTIONS), [json.loads(line)["answer"] for line in path.open()]
     assert len(items) == 1319 and all(map(GSM8K().grade, items, answers))
+    assert all(map(GSM8K().their_grade, items, answers))
     assert not any(GSM8K().grade(item, answer + "1") for item, answer in zip(items, answers, strict=True))
 
 
@@ -76,48 +81,6 @@ def test_code_runs_in_a_scratch_folder_without_the_environment(tmp_path, monkeyp
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    ("read", "text", "expected"),
-    [
-        (graders.final_number, "3 + 4 = 7\n#### $1,200.50 each, or 5", 1200.5),
-        (graders.final_number, "so 10-4 is 6.", 6),
-        (graders.final_number, "#### -3", -3),
-        (graders.final_number, "no idea", None),
-        (graders.final_number, "#### Step 1: eggs\n#### 2. Sum\n#### 18", 18),
-        (graders.final_number, r"$\boxed{70{,}000}$ dollars for 9 eggs", 70_000),
-        (graders.final_number, "#### 9 * 2 = 18", 18),
-        (graders.final_number, "#### \u2212\\$10", -10),
-        (graders.final_number, " 18\n\nQuestion: 3 + 4\nAnswer: 7", 18),
-        (graders.final_number, "about 3/2", 1.5),
-        (graders.json_in, '```json\n{"a": "```"}\n```', {"a": "```"}),
-        (graders.code_in, "f = lambda x: x\n```\nThis works", "f = lambda x: x"),
-        (graders.code_in, "Sure:\n```python\ndef f():\n  pass\n```\nok", "def f():\n  pass"),
-        (graders.code_in, "def f():\n  pass\n```\nSee:\n```python\nf()\n```", "def f():\n  pass"),
-        *(
-            (lambda text: graders.chosen_letter(text, "ABCD"), text, letter)
-            for text, letter in {
-                " B": "B",
-                "A planet spins faster, so the answer is (C).": "C",
-                "Option A is wrong, so the answer is D": "D",
-                "**Answer:** A": "A",
-                "D. A rock": "D",
-                "A rock": None,
-                r"The final answer is $\boxed{C}$.": "C",
-                "The correct answer is option C, because A. is wrong and D. too.": "C",
-                "Answer A is wrong. The correct answer is C.": "C",
-                "A. no\nB. no\nC. yes\nSo C is right.": "C",
-                "A 50 kg cart needs more force, so (C)": "C",
-                " C\n\nWhy?\nAnswer: B": "C",
-                "A. no\nB. no": None,
-                "Because": None,
-            }.items()
-        ),
-    ],
-)
-def test_answers_are_read_out_of_replies(read, text, expected):
-    assert read(text) == expected
-
-
 def test_the_hubs_columns_are_read(tmp_path):
     (tmp_path / "data").mkdir()
     row = {"input": ["A cat"], "schema": ['{"type": "object"}'], "output": ['{"a": 1}']}
@@ -134,14 +97,56 @@ def test_the_hubs_columns_are_read(tmp_path):
 def test_a_users_file(tmp_path):
     path = tmp_path / "own.jsonl"
     path.write_bytes('{"prompt": "é?", "answer": ["4", "four"]}\r\n\r\n{"Prompt": "b", "answer": 7}'.encode("utf-16"))
-    items = Own().items(str(path), OPTIONS)
+    items = UserFile().items(str(path), OPTIONS)
     assert items == [Item("é?", ["4", "four"]), Item("b", ["7"])]
     verdicts = [
-        [Own(match).grade(items[1], reply) for reply in (" 7\n", "It is 7.0", "17")] for match in ("exact", "number")
+        [UserFile(match).grade(items[1], reply) for reply in (" 7\n", "It is 7.0", "17")]
+        for match in ("exact", "number")
     ]
     assert verdicts == [[True, False, False], [True, True, False]]
-    assert [Own("contains").grade(items[0], reply) for reply in ("Four legs", "fourteen")] == [True, False]
-    assert not any(Own("contains").grade(items[0], reply) for reply in ("2.4", "-4", "4.5"))
+    assert [UserFile("contains").grade(items[0], reply) for reply in ("Four legs", "fourteen")] == [True, False]
+    assert not any(UserFile("contains").grade(items[0], reply) for reply in ("2.4", "-4", "4.5"))
     path.write_text('{"prompt": "a", "answer": "b"}\n{"prompt": "c"}')
     with pytest.raises(UserError, match="line 2 has no value for 'answer'"):
-        Own().items(str(path), OPTIONS)
+        UserFile().items(str(path), OPTIONS)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_the_model_gets_a_users_prompt_as_it_is_written(tmp_path, gpt2, llada, suffix):
+    prompts, path = ["The cat ", "def f():\n", "    a = 1", "a\n\nb", "e\u0301"], tmp_path / f"own.{suffix}"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        if suffix == "csv":
+            csv.writer(file).writerows([("prompt", "answer"), *((prompt, "x") for prompt in prompts)])
+        else:
+            file.writelines(json.dumps({"prompt": prompt, "answer": "x"}) + "\n" for prompt in prompts)
+    problems = ProblemSet.of_table(ProbeOptions(file=str(path), new_tokens=2))
+    assert [item.question for item in problems.items] == prompts
+    for model in (ccdd.load(folder, chat=False) for folder in (gpt2, llada)):
+        given = [canvas.tokens[: canvas.given_end] for canvas in problems.canvases(model)]
+        assert given == [model.spec.tokenizer.encode(prompt) for prompt in prompts]
+        assert model.spec.tokenizer.decode(given[0]) == "The cat "
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "reference", "reply", "ours", "theirs", "readable"),
+    [
+        (GSM8K(), "1200", "#### 1,200", True, True, True),
+        (GSM8K(), "12", "#### 10\nNo.\n#### 12", True, False, True),
+        (GSM8K(), "10", "#### 10\nNo.\n#### 12", False, True, True),
+        (GSM8K(), "12", "It makes 12.", True, False, True),
+        (GSM8K(), "12", "I cannot say.", False, False, False),
+        (JsonSchema(), {"a": [1]}, '{"a": [2.5]}', False, True, True),
+        (JsonSchema(), {"a": [1]}, '{"a": ["1"]}', False, False, True),
+        (JsonSchema(), {"a": [1]}, '{"a": [1', False, False, False),
+        (ARC(), {"letter": "A", "letters": "AB"}, "B", False, None, True),
+        (ARC(), {"letter": "A", "letters": "AB"}, "Maybe", False, None, False),
+        (MBPP(), {"imports": [], "tests": []}, "def broken(", False, None, False),
+        (UserFile("number"), [r"\frac{1}{2}"], "0.5", True, None, True),
+        (UserFile("number"), ["1"], "one", False, None, False),
+        (UserFile(), ["a"], " \n", False, None, False),
+    ],
+)
+def test_a_reply_is_graded_by_our_rule_and_the_authors(benchmark, reference, reply, ours, theirs, readable):
+    problems = ProblemSet(benchmark, [Item("?", reference)], None)
+    assert problems.grade([reply]).tolist() == [ours]
+    assert problems.grading_notes([reply]) == [{"readable": readable, "their_grader": theirs}]

@@ -2,6 +2,7 @@ import json
 import math
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ccdd
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.denoiser import Inputs
 from tests.support.runs import ROOT, evaluate, refusal
 
@@ -44,6 +46,33 @@ def test_a_causal_models_answers_are_those_of_lm_evals_own_wrapper(gpt2):
     assert ours.loglikelihood_rolling(texts) == pytest.approx(theirs.loglikelihood_rolling(texts), rel=1e-5)
     asks = requests(("The cat", {"until": ["e"], "max_gen_toks": 6, "do_sample": False}))
     assert ours.generate_until(asks) == theirs.generate_until(asks)
+
+
+def test_a_continuation_that_starts_inside_a_token_is_scored_whole(gpt2):
+    wrapper, network = harness(gpt2), AutoModelForCausalLM.from_pretrained(gpt2)
+    encode = wrapper.model.spec.tokenizer.encode
+    context, endings = "A dog sat near th", ("e.", "e old.", "y.")
+    assert len(encode(context + "e")) <= len(encode(context))  # so slicing by length would drop the "e"
+    expected = []
+    for ending in endings:
+        ids = torch.tensor([encode(context) + encode(ending)])
+        labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(encode(context)), -100)
+        expected.append(-network(ids, labels=labels).loss.item() * len(encode(ending)))
+    scores = wrapper.loglikelihood(requests(*((context, ending) for ending in endings)))
+    assert [score for score, _ in scores] == pytest.approx(expected, rel=1e-5)
+    assert wrapper.split_tokens >= 2
+
+
+@pytest.mark.parametrize(
+    ("name", "scored"),
+    [("gpt2", ["day.", "key."]), ("sentence-transformers/all-MiniLM-L6-v2", ["monday.", "monkey."])],
+)
+def test_options_that_end_a_word_differently_are_told_apart(gpt2, name, scored):
+    """WordPiece cannot start a text inside a word, so there the whole word is scored."""
+    wrapper, tokenizer = harness(gpt2), Tokenizer.from_pretrained(name)
+    wrapper.model.spec = replace(wrapper.model.spec, tokenizer=tokenizer)
+    (first, day), (second, key) = (wrapper._split("We met on Mon", ending) for ending in ("day.", "key."))
+    assert first == second and [tokenizer.decode(day), tokenizer.decode(key)] == scored
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llada", "modernbert"])

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from lm_eval.api.model import LM
@@ -13,6 +15,7 @@ from ccdd.models.model import Model
 from ccdd.sampling.canvas import Canvas, Given
 from ccdd.sampling.settings import Sampler
 
+VERSION = 2  # recorded in results; raise it whenever a request would get another score
 NEW_TOKENS = 256  # lm-eval's own default
 LENGTHS = ("max_gen_toks", "max_new_tokens", "max_tokens")
 DRAWING = ("temperature", "top_k", "top_p", "min_p")
@@ -29,6 +32,7 @@ class HarnessModel(LM):
         self.model, self.options, self.new_tokens = model, options, new_tokens
         self.draws, self.seed, self.rows = draws, seed, batch_size
         self.cut = 0
+        self.split_tokens = 0  # requests in which one token spans the end of the context
         self.used: list[dict[str, Any]] = []  # the settings that it has generated with
 
     @property
@@ -57,12 +61,23 @@ class HarnessModel(LM):
         return Continuation(framing.opening(bool(context)) + context, wanted, list(framing.after))
 
     def _split(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """As lm-eval does: the whole is tokenized, and the context's last spaces go to the continuation."""
+        """As lm-eval does: the whole is tokenized, and the context's last spaces go to the continuation.
+
+        Where a token spans the boundary, lm-eval loses the continuation's part of it. We tokenize the two apart, or,
+        if the tokenizer would then start a new word, score that token with the continuation.
+        """
         tokenizer = self.model.spec.tokenizer
         if self.model.spec.layout == "pairs":
             return [*tokenizer.encode(context), tokenizer.eos_id], tokenizer.encode(continuation)
         before, whole = self._encode(context.rstrip()), self._encode(context + continuation)
-        return before, whole[len(before) :] or self._encode(continuation)
+        if whole[: len(before)] == before:
+            return before, whole[len(before) :]
+        self.split_tokens += 1
+        apart = tokenizer.encode(context[len(context.rstrip()) :] + continuation)
+        if tokenizer.decode(before + apart) == tokenizer.decode(whole):
+            return before, apart
+        shared = sum(1 for _ in takewhile(bool, map(eq, before, whole)))
+        return whole[:shared], whole[shared:]
 
     def _nats(self, texts: Sequence[Sequence[Continuation]]) -> list[float]:
         """Each text is scored in one or more parts."""

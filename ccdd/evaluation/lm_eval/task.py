@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ def _measure(
 ) -> tuple[Run, Any]:
     from lm_eval import simple_evaluate
 
-    from ccdd.evaluation.lm_eval.harness import HarnessModel
+    from ccdd.evaluation.lm_eval.harness import VERSION, HarnessModel
 
     if model.spec.never_dropped_latent:
         model.warn(f"{model.path} was trained with p_drop=0, so its likelihoods come from an untrained branch.")
@@ -77,8 +78,14 @@ def _measure(
         raise UserError(f"lm-eval's task needs another package: {first_line(error)}\nInstall it with pip.") from error
     if harness.cut:
         log.warning(f"{harness.cut} requests lost their beginning to fit the window of {model.path}.")
+    if harness.split_tokens:
+        log.warning(
+            f"In {harness.split_tokens} requests a token spans the end of the context. Their whole continuation is "
+            "scored, which lm-eval's own models do not do, so figures from those may differ."
+        )
     plain = json.loads(json.dumps({key: found.get(key) for key in ("results", "n-shot", "n-samples")}, default=str))
     run = {"tasks": plain["results"], "shots": plain["n-shot"], "examples": plain["n-samples"], "cut": harness.cut}
+    run |= {"grader_version": VERSION, "lm_eval_version": version("lm_eval"), "split_tokens": harness.split_tokens}
     return run | {"generation": harness.used}, found.get("samples") or {}
 
 

@@ -1,5 +1,6 @@
 """The problems that a probed model answers: each benchmark's rows, prompts, grader and surface features."""
 
+import ast
 import json
 import re
 import string
@@ -17,7 +18,7 @@ from ccdd.evaluation.probing.settings import Match
 from ccdd.models.generate import Sample
 from ccdd.models.huggingface.chat import Message
 from ccdd.models.model import Model
-from ccdd.sampling.canvas import Canvas
+from ccdd.sampling.canvas import Canvas, Given
 
 
 class Item(NamedTuple):
@@ -34,17 +35,25 @@ class Benchmark(ABC):
     @abstractmethod
     def grade(self, item: Item, answer: str) -> bool: ...
 
+    def their_grade(self, item: Item, answer: str) -> bool | None:
+        """By the rule of the benchmark's or the probing paper's authors, where it is not ours."""
+        return None
+
+    def readable(self, item: Item, answer: str) -> bool:
+        """Whether the grader finds an answer in the reply, right or wrong."""
+        return bool(answer.strip())
+
     def canvas(self, model: Model, item: Item, new_tokens: int | None) -> Canvas:
         """A model trained on pairs gets the bare question, and so does any model for an item with no instruction."""
         text = item.question
         if item.system and model.spec.layout != "pairs":
             text = f"{item.system}\n\n{item.question}\n" + (self.reply or "Answer:")
         messages = [Message("system", item.system)] * bool(item.system) + [Message("user", item.question)]
-        opening, own = (
-            model.opening(text, messages, self.reply),
-            self.new_tokens if model.spec.variable_length else None,
-        )
-        canvas = model.with_room(opening, new_tokens or own)
+        opening = model.opening(text, messages, self.reply)
+        if model.chat is None and model.spec.layout != "pairs":  # `opening` leaves final spaces to the next token
+            tokens = model.spec.tokenizer.encode(text)
+            opening = Canvas(tokens, [Given(0, len(tokens), text)])
+        canvas = model.with_room(opening, new_tokens or (self.new_tokens if model.spec.variable_length else None))
         require(
             len(canvas.tokens) <= model.spec.seq_len,
             f"A prompt and its answer take {len(canvas.tokens)} tokens, but {model.path} reads {model.spec.seq_len}. "
@@ -110,6 +119,13 @@ class JsonSchema(Tabular):
     def grade(self, item: Item, answer: str) -> bool:
         return graders.same_json(graders.json_in(answer), item.reference)
 
+    def their_grade(self, item: Item, answer: str) -> bool:
+        """The paper asks for JSON that matches the reference's structure, and names no check of the values."""
+        return graders.json_structure(graders.json_in(answer)) == graders.json_structure(item.reference)
+
+    def readable(self, item: Item, answer: str) -> bool:
+        return graders.json_in(answer) is not graders.NOT_JSON
+
 
 class GSM8K(Tabular):
     hub, columns, new_tokens = ("openai/gsm8k", "main"), ("question", "answer"), 512
@@ -118,10 +134,16 @@ class GSM8K(Tabular):
     def item(self, row: Row) -> Item:
         number = graders.final_number(row.text("answer"))
         require(number is not None, f"{row.place}: the answer holds no number.")
-        return Item(row.text("question"), str(number), self.instruction)
+        return Item(row.written("question"), str(number), self.instruction)
 
     def grade(self, item: Item, answer: str) -> bool:
-        return graders.final_number(answer) == graders.final_number(item.reference)
+        return graders.final_number(answer) == graders.only_number(item.reference)
+
+    def their_grade(self, item: Item, answer: str) -> bool:
+        return graders.gsm8k_authors_answer(answer) == item.reference
+
+    def readable(self, item: Item, answer: str) -> bool:
+        return graders.final_number(answer) is not None
 
 
 class MBPP(Tabular):
@@ -134,13 +156,19 @@ class MBPP(Tabular):
             return None
         tests, imports = row.get("test_list"), row.find("test_imports") or []
         require(isinstance(tests, list) and tests, f"{row.place}: test_list must be a list of assertions.")
-        question = "\n".join([row.text("prompt", "text"), "It has to pass these tests:", *tests])
+        question = "\n".join([row.written("prompt", "text"), "It has to pass these tests:", *tests])
         return Item(question, {"imports": imports, "tests": tests}, self.instruction)
 
     def grade(self, item: Item, answer: str) -> bool:
         return sandbox.passes(
             "\n".join([*item.reference["imports"], graders.code_in(answer), *item.reference["tests"]])
         )
+
+    def readable(self, item: Item, answer: str) -> bool:
+        try:
+            return bool(ast.parse(graders.code_in(answer)).body)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last two come from deep nesting
+            return False
 
 
 class ARC(Tabular):
@@ -156,10 +184,13 @@ class ARC(Tabular):
         right = letters[[str(option["label"]) for option in options].index(row.text("answerKey", "answer"))]
         lines = [f"{letter}. {option['text']}" for letter, option in zip(letters, options, strict=True)]
         reference = {"letter": right, "letters": letters}
-        return Item("\n".join([row.text("question"), *lines]), reference, self.instruction)
+        return Item("\n".join([row.written("question"), *lines]), reference, self.instruction)
 
     def grade(self, item: Item, answer: str) -> bool:
         return graders.chosen_letter(answer, item.reference["letters"]) == item.reference["letter"]
+
+    def readable(self, item: Item, answer: str) -> bool:
+        return graders.chosen_letter(answer, item.reference["letters"]) is not None
 
     def surface(self, item: Item, answer: str) -> dict[str, float]:
         chosen = graders.chosen_letter(answer, item.reference["letters"])
@@ -167,7 +198,7 @@ class ARC(Tabular):
 
 
 @dataclass
-class Own(Tabular):
+class UserFile(Tabular):
     """`answer` is a text, or a list of those that count as right."""
 
     match: Match = "exact"
@@ -182,7 +213,7 @@ class Own(Tabular):
         require(answers, f"{row.place}: the list of answers is empty.")
         numeric = all(graders.only_number(answer) is not None for answer in answers)
         require(numeric or self.match != "number", f"{row.place}: the answer is not one number, and task.match=number.")
-        return Item(row.text("prompt", "question"), answers)
+        return Item(row.written("prompt", "question"), answers)
 
     def grade(self, item: Item, answer: str) -> bool:
         if self.match == "number":
@@ -196,6 +227,9 @@ class Own(Tabular):
         # Not as part of a longer word or number. Scripts that are written without spaces have no such parts.
         whole = r"(?<![a-z\dß-ž])(?<!\d[.,])(?<!-(?=\d)){}(?![a-z\dß-ž]|[.,]\d)"
         return any(re.search(whole.format(re.escape(text)), reply, re.IGNORECASE) for text in wanted)
+
+    def readable(self, item: Item, answer: str) -> bool:
+        return graders.final_number(answer) is not None if self.match == "number" else super().readable(item, answer)
 
 
 TABULAR: dict[str, type[Tabular]] = {"json": JsonSchema, "gsm8k": GSM8K, "mbpp": MBPP, "arc": ARC}

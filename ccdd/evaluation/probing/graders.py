@@ -1,52 +1,96 @@
-"""Reads the answer out of a model's reply. A malformed reply is just wrong."""
+"""Reads the answer out of a model's reply. A reply that cannot be read is wrong."""
 
 import json
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
-NUMBER = re.compile(rf"(?:(?<![\w)])-)?{DIGITS}(?:[eE][-+]?\d{{1,3}}\b|/[1-9]\d{{0,99}})?", re.ASCII)
+from ccdd.evaluation.probing import numbers
+
+VERSION = 2  # recorded in results; raise it whenever a reply would get another grade
 FENCED = re.compile(r"```[\w+-]*[ \t]*\n(.*?)(?:^[ \t]*```|```\s*\Z|\Z)", re.DOTALL | re.MULTILINE)
-NEXT_QUESTION = re.compile(r"\n\s*(?:Question|Problem|Q)\s*\d*:")  # a base model writes on after its answer
 NOT_JSON = object()
 
+# A base model writes on after its answer: under a label, or in the form of the prompt.
+NEXT_QUESTION = re.compile(r"\n\s*(?:Question|Problem|Q)\s*\d*:")
+_OPTION_LINE = r"(?:\(?[A-Z][.)] .*\n)"
+POSSIBLE_QUESTION = re.compile(
+    rf"^(?:[#* ]+(?:Question|Problem|Q) *\d*\**(?::|$)|(?:.*\? *\n{_OPTION_LINE}*|{_OPTION_LINE}{{2,}})(?:Answer|A):)",
+    re.MULTILINE,
+)
+_ANSWER = r"(?i:(?<!if the )(?<!whether the )\b(?:answer|(?:correct|right|best) (?:option|choice)))\W{0,3}?"
+_IS = r"(?i: (?:is|(?:would|should|must) be)(?:,? (?:actually|therefore|indeed|thus|then|about|approximately))?)"
+_NUMBER_AHEAD = (
+    r"(?![\s*]*\d+[.)] \w)(?=(?:[a-z] *= *)?(?:- *|\+)?(?:\(?-?\.?\d|\(?-?\\(?:frac|sqrt|pi)))"  # no list item
+)
+STATED_NUMBER = re.compile(
+    rf"\\(?:boxed|fbox) *(?!\{{\s*\}})(?=({numbers.BRACED}|.+))"
+    rf"|(?:####[\s*]*(?i:(?:final )?answer[\s*:]*)?|{_ANSWER}{_IS}[\s*:]*){_NUMBER_AHEAD}(?=(.+))"
+    rf"|{_ANSWER}:[\s*]*{_NUMBER_AHEAD}(?=((?:[^a-zA-Z\n]|\\[a-z]+)+(?:[a-zA-Z]+\b[^\w\n]*){{0,3}})$)",
+    re.MULTILINE,
+)
+CLAUSE_END = re.compile(r"[.,;] | \((?=[a-z]{2})| (?:because|since|as)\b")
+# Words that can follow the option A, and cannot follow the article.
+_NO_NOUN = (
+    "is|was|would|seems|because|since|as|and|or|but|so|for|which|that|this|it|the|with|due|given (?:that|the)|based"
+    "|here|in|on|by|from|not|rather than|instead|though|although|while|whereas|therefore|thus|if|when|after|according"
+    "|considering|again|too|then"
+)
 
-def _value(number: str) -> Fraction | None:
-    top, _, bottom = number.replace(",", "").partition("/")
-    return Fraction(top) / int(bottom or 1) if len(top) < 200 else None
+
+def _own_reply(text: str, is_answered: Callable[[str], object]) -> str:
+    """Up to the next question. What only may be one counts as one once an answer has been given."""
+    text = NEXT_QUESTION.split(text)[0]
+    starts = (found.start() for found in POSSIBLE_QUESTION.finditer(text))
+    return text[: next((start for start in starts if is_answered(text[:start])), None)]
 
 
 def only_number(text: str) -> Fraction | None:
     """The text's value, if it is one number and nothing else."""
-    return _value(text) if NUMBER.fullmatch(text) else None
+    text = numbers.normalized(text).strip()
+    return numbers.value(text) if numbers.NUMBER.fullmatch(text) else None
 
 
 def final_number(text: str) -> Fraction | None:
-    """From the first #### line that gives the result, else the last box, else the last number."""
-    text = NEXT_QUESTION.split(text)[0].replace("\u2212", "-").replace("{,}", ",")
-    text = re.sub(r"\\[!,]|\\?\$", "", text)
-    results = re.findall(r"####[\s*]*(?:(?i:(?:final )?answer)\W*?)?(?![\s*]*\d+[.)] \w)([-.\d].*)", text)
-    for line in [*results[:1], *re.findall(r"\\boxed\{(.*)", text)[-1:]]:
-        if found := NUMBER.search(line.rpartition("=")[2]):
-            return _value(found[0])
-    numbers = NUMBER.findall(text)
-    return _value(numbers[-1]) if numbers else None
+    """The last number that is stated as the answer (after ####, in a box or in words), else the last of all."""
+    text = _own_reply(
+        numbers.normalized(text), lambda start: STATED_NUMBER.search(start) or only_number(start) is not None
+    )
+    if stated := STATED_NUMBER.findall(text):
+        statement = "".join(stated[-1]).removeprefix("{")
+        if re.match(r"[-\d.]+(?:,| or) *-?[\d.]+\W*$", statement):  # two answers are none
+            return None
+        found = numbers.EXPRESSION.search(CLAUSE_END.split(statement)[0].rpartition("=")[2])
+        return found and numbers.value(found[0].strip())
+    every = numbers.NUMBER.findall(text)
+    return numbers.value(every[-1]) if every else None
+
+
+def gsm8k_authors_answer(text: str) -> str | None:
+    """The rule of Cobbe et al.: what follows the first `#### `, without commas. It is compared as a string."""
+    found = re.search(r"#### (-?[\d.,]+)", text, re.ASCII)
+    return found and found[1].replace(",", "")
 
 
 def chosen_letter(text: str, letters: str) -> str | None:
-    """A letter alone on the first line, else one named as the answer, else the only one that is marked as an option."""
-    text = NEXT_QUESTION.split(text)[0]
-    letter = rf"(?!A (?!is\b|because\b)[a-z\d])([{letters}])(?!\w|'s)"  # not the article
-    named = r"(?i:answer|(?:correct|right|best) (?:option|choice))\W{0,3}?(?::|(?i: is| would be))"
-    for pattern in (
-        rf"\A[\s*(\[\"]*{letter}[^\w\n]*(?:\n|\Z)",
-        rf"(?:####|\\boxed|{named})(?:\W|\\boxed|\\text|(?i:option|letter))*{letter}",
-        rf"(?<!\w){letter}\W? is (?:the )?(?:correct|right|best|answer)",
-    ):
-        if found := re.search(pattern, text):
-            return found[1]
-    marked = re.findall(rf"(?:(?<!\w)(?=[{letters}](?:[.):\]]|\s*\Z))|\A\s*){letter}", text)
+    """The last letter that is stated as the answer, else the only one that is marked as an option."""
+    article = rf"(?<!(?i:option|letter|choice) )[AI] (?!(?:{_NO_NOUN})(?![\w-]))[a-z\d]"
+    letter = rf"(?!{article})([{letters}])(?!\w|'s)"
+    named = (
+        rf"(?:####(?!#)|\\boxed|{_ANSWER}(?::|{_IS}))(?:\W|\\boxed|\\(?:text|math)[a-z]*|(?i:option|letter|choice))*"
+    )
+    statement = re.compile(
+        rf"\A[\s*(\[\"]*{letter}[^\w\n]*$"
+        rf"|{named}(?:{letter}(\W* or \W?[{letters}]\b)?|([{letters.lower()}])(?=\)|[.*}}]* *$))"
+        rf"|(?<!\w){letter}\W? is (?:the )?(?:correct|right|best|answer)\b(?! (?:about|only|if|in|for|that|when)\b)",
+        re.MULTILINE,
+    )
+    text = _own_reply(text, lambda start: statement.search(start) or re.match(rf"\s*\(?[{letters}][.)]", start))
+    if stated := statement.findall(text):
+        answer = "".join(stated[-1]).upper()
+        return answer if len(answer) == 1 else None  # "A or B" is no answer
+    marked = re.findall(rf"(?:(?<!\w)(?<!not )(?=[{letters}](?:[.):\]]|\s*\Z))|\A\s*){letter}", text)
     return marked[0] if len(set(marked)) == 1 else None
 
 
@@ -78,3 +122,12 @@ def same_json(first: Any, second: Any) -> bool:
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(map(same_json, first, second))
     return isinstance(first, bool) == isinstance(second, bool) and first == second
+
+
+def json_structure(value: Any) -> Any:
+    """Its keys, nesting and types, without its values."""
+    if isinstance(value, dict):
+        return {key: json_structure(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [json_structure(part) for part in value]
+    return float if type(value) is int else type(value)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ccdd.common.errors import require
 from ccdd.diffusion.denoiser import Denoised, Denoiser, Inputs
-from ccdd.evaluation.probing.benchmarks import TABULAR, Item, Own
+from ccdd.evaluation.probing.benchmarks import TABULAR, Item, UserFile
 from ccdd.evaluation.probing.capture import pooled, region_members
 from ccdd.evaluation.probing.saved import SavedProbe
 from ccdd.evaluation.puzzles.solving import FewShotExamples, puzzle_canvas
@@ -93,7 +93,7 @@ def canvases_for(model: Model, probe: SavedProbe, questions: Sequence[str]) -> l
     if form.benchmark == "puzzles" and model.spec.needs_examples:
         few_shot = FewShotExamples(form.instruction, [Problem(*shot) for shot in form.shots], form.new_tokens or 1)
         return [puzzle_canvas(model, question, few_shot) for question in questions]
-    benchmark, room = TABULAR.get(form.benchmark, Own)(), None if form.benchmark == "puzzles" else form.new_tokens
+    benchmark, room = TABULAR.get(form.benchmark, UserFile)(), None if form.benchmark == "puzzles" else form.new_tokens
     return [benchmark.canvas(model, Item(question, None, form.instruction), room) for question in questions]
 
 

@@ -9,7 +9,7 @@ from os import cpu_count
 import numpy as np
 
 from ccdd.common.errors import UserError, require
-from ccdd.evaluation.probing.benchmarks import TABULAR, Benchmark, Item, Own
+from ccdd.evaluation.probing.benchmarks import MBPP, TABULAR, Benchmark, Item, UserFile
 from ccdd.evaluation.probing.capture import scaled_steps
 from ccdd.evaluation.probing.features import Generation
 from ccdd.evaluation.probing.saved import PromptForm
@@ -46,6 +46,9 @@ class Puzzles(Benchmark):
     def grade(self, item: Item, answer: str) -> bool:
         return self.source.rules.grade(item.question, answer)
 
+    def their_grade(self, item: Item, answer: str) -> bool | None:
+        return self.source.rules.their_grade(item.question, answer, item.reference) if item.reference else None
+
 
 @dataclass(frozen=True)
 class ProblemSet:
@@ -60,7 +63,7 @@ class ProblemSet:
     @classmethod
     def of_table(cls, settings: ProbingSettings) -> "ProblemSet":
         settings.require_problems("probe" if isinstance(settings, ProbeOptions) else "task")
-        benchmark = Own(settings.match) if settings.chosen == "own" else TABULAR[settings.chosen]()
+        benchmark = UserFile(settings.match) if settings.chosen == "own" else TABULAR[settings.chosen]()
         # A repeated question would stand in a probe's training and test folds at once.
         rows, items = benchmark.items(settings.file, settings), dict[tuple[str, str], Item]()
         for item in rows:
@@ -91,5 +94,13 @@ class ProblemSet:
         return canvases
 
     def grade(self, answers: Sequence[str]) -> np.ndarray:
-        with ThreadPoolExecutor(min(cpu_count() or 1, 8)) as pool:  # generated code runs in processes of its own
+        # Generated code runs in processes of its own. The LaTeX parser must stay on one thread.
+        with ThreadPoolExecutor(min(cpu_count() or 1, 8) if isinstance(self.benchmark, MBPP) else 1) as pool:
             return np.array(list(pool.map(self.benchmark.grade, self.items, answers)), bool)
+
+    def grading_notes(self, answers: Sequence[str]) -> list[dict[str, bool | None]]:
+        """For each reply, whether it could be read, and its grade by the authors' rule if they have another."""
+        return [
+            {"readable": self.benchmark.readable(*pair), "their_grader": self.benchmark.their_grade(*pair)}
+            for pair in zip(self.items, answers, strict=True)
+        ]

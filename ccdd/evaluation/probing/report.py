@@ -44,6 +44,10 @@ def _tables(run: Run) -> Iterator[Table]:
     ]
     header = ["stream", "step", "nested AUC", "95% interval", "shuffled", "best cell", "shuffled best", "best layer"]
     yield Table(title, header, rows) if rows else Table(title, ["No AUC"], [[run["skipped"]]])
+    theirs = run["accuracy_their_grader"]
+    cells = [f"{run['accuracy']:.1%}", "-" if theirs is None else f"{theirs:.1%}", str(run["unreadable"])]
+    header = ["right by our rule", "by the authors' rule", "replies with no readable answer"]
+    yield Table(f"Grading, by version {run['grader_version']} of the graders", header, [cells])
     if found := run.get("controls"):
         rows = [
             [

@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from ccdd.common.errors import UserError, require
 from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint, write_text
 from ccdd.evaluation.job import Job, Run
-from ccdd.evaluation.probing import controls
+from ccdd.evaluation.probing import controls, graders
 from ccdd.evaluation.probing.capture import CONFIDENCE
 from ccdd.evaluation.probing.features import FORMAT, Features, Generation, collect
 from ccdd.evaluation.probing.grid import Grid
@@ -32,7 +33,7 @@ from ccdd.sampling.rules import make_rule
 log = logging.getLogger(__name__)
 
 
-def _exams(job: Job, settings: ProbeTaskSettings, model: LanguageModel) -> tuple[ProblemSet, ProblemSet]:
+def _problem_sets(job: Job, settings: ProbeTaskSettings, model: LanguageModel) -> tuple[ProblemSet, ProblemSet]:
     """The problems to probe on, and those kept back for timing the live exit."""
     if settings.chosen == "puzzles":
         data = job.data or model.config.get("data") or {}
@@ -63,7 +64,7 @@ def _answers(
 
 
 class _Study:
-    """One model's."""
+    """The probes, controls and timings of one model."""
 
     def __init__(self, job: Job, settings: ProbeTaskSettings, model: LanguageModel) -> None:
         require(
@@ -71,11 +72,31 @@ class _Study:
             f"{model.path} is causal, so it has no denoising steps. Give it as task.ar, beside a diffusion model.",
         )
         self.job, self.settings, self.model = job, settings, model
-        self.problem_set, self.kept_back = _exams(job, settings, model)
+        self.problem_set, self.timing_set = _problem_sets(job, settings, model)
         self.generation = plan_generation(settings, model.sampler(**settings.sampler), job.seed)
         self.prober = Prober(settings.components, settings.jobs or -1, progress=True)
         self.features, self.labels, self.folder = _answers(job, model, self.problem_set, self.generation)
         self.tokens = self.features.streams["tokens"]
+        self.notes = self.problem_set.grading_notes(self.features.answers)
+
+    def _grading(self) -> Run:
+        theirs = [note["their_grader"] for note in self.notes]
+        unreadable = sum(not note["readable"] for note in self.notes)
+        if unreadable:
+            log.warning(
+                f"The grader found no answer in {unreadable} of the {len(self.notes)} replies of {self.model.path}, "
+                "so they count as wrong. predictions.jsonl marks them."
+            )
+        return {
+            "grader_version": graders.VERSION,
+            "unreadable": unreadable,
+            "accuracy_their_grader": None if None in theirs else theirs.count(True) / len(theirs),
+        }
+
+    def predictions(self) -> Iterator[dict[str, Any]]:
+        graded = zip(self.problem_set.items, self.features.answers, self.labels.tolist(), self.notes, strict=True)
+        for item, answer, right, note in graded:
+            yield {"prompt": item.question, "prediction": answer, "correct": right, "reference": item.reference, **note}
 
     def _selective(self, log_odds: np.ndarray) -> dict[str, Any]:
         course = (self.labels, self.generation.steps, self.generation.sampler.steps)
@@ -118,7 +139,7 @@ class _Study:
 
     def _live(self, probe: SavedProbe) -> dict[str, Any]:
         """Both ways in turn, and the shortest time of each. Both are pooled, which saves time without any probe."""
-        job, model, problem_set = self.job, self.model, self.kept_back
+        job, model, problem_set = self.job, self.model, self.timing_set
         canvases = problem_set.canvases(model)
         ways = {
             "plain": partial(in_pools(model, probe.sampler, job.seed, job.batch_size), canvases),
@@ -143,6 +164,7 @@ class _Study:
             "benchmark": settings.chosen,
             "problems": len(labels),
             "accuracy": float(labels.mean()),
+            **self._grading(),
             "majority": float(max(labels.mean(), 1 - labels.mean())),
             "sampler": asdict(generation.sampler),
             "captured": list(generation.steps),
@@ -164,7 +186,7 @@ class _Study:
         if probe is not None and self.model.spec.process.diffuses:
             probe.write(path := self.job.new_file(probe_file))
             run["probe"] = {"file": str(path), "threshold": probe.threshold, "max_lost": probe.max_lost}
-            run |= {"live": self._live(probe)} if self.kept_back.items else {}
+            run |= {"live": self._live(probe)} if self.timing_set.items else {}
         return run
 
 
@@ -201,11 +223,7 @@ def evaluate(job: Job, settings: ProbeTaskSettings) -> list[Run]:
         study = _Study(job, settings, model)
         run = entry | study.run("probe.json" if len(job.checkpoints) == 1 else f"probe-{number}.json")
         studied.append((run, study.problem_set, study.labels))
-        for item, answer, right in zip(
-            study.problem_set.items, study.features.answers, study.labels.tolist(), strict=True
-        ):
-            line = {"checkpoint": entry["checkpoint"], "prompt": item.question, "prediction": answer, "correct": right}
-            lines.append(json.dumps(line | {"reference": item.reference}) + "\n")
+        lines += [json.dumps({"checkpoint": entry["checkpoint"], **line}) + "\n" for line in study.predictions()]
         del study
     write_text(job.new_file("predictions.jsonl"), "".join(lines))
     if settings.ar is not None:
