@@ -12,17 +12,19 @@ trajectory: false  # also write trajectory.html, which plays the denoising
 seed: 0
 batch_size: 64  # changes no draw, though rounding can tip a close one
 device: auto
-precision: auto  # auto (bf16-mixed where the GPU has it), bf16-mixed or 32-true
+precision: auto  # auto (bf16-mixed where the device has it, except for an outside model on a CPU), bf16-mixed or 32-true
 chat: auto  # an outside model's chat template: true, false, or auto (when its name says instruct or chat)
 device_map: null  # outside models: auto spreads one over the GPUs
 quantize: null  # outside models: int4 or int8, through Quanto
 output_dir: null  # null is outputs/sample-<hash of the settings>
 
 # For these, null is the checkpoint's own setting.
-steps: null
+steps: null  # under reveal=threshold or entropy_bound, a limit; without it they have none
 guidance: null  # 0 ignores the latent, 1 is the plain joint model, and any other value costs a second pass
 solver: null  # for the latents: ddpm or ddim
-reveal: null  # ancestral, even, random, confidence, margin, entropy, block, remask, llada, dream or dream_*
+# ancestral, even, random, spread, confidence, margin, entropy, threshold, entropy_bound, block, remask, llada, dream,
+# dream_confidence, dream_margin, dream_random, or a plug-in's rule
+reveal: null
 time_grid: null  # uniform, cosine, tokens (even on the token clock), or a power
 start_time: null  # below 1 skips the noisiest times
 temperature: null  # 0 is greedy
@@ -32,4 +34,6 @@ min_p: null
 eos_penalty: null  # subtracted from the end-of-text logit
 block_size: null  # reveal=block or llada
 remask_rate: null  # reveal=remask
+threshold: null  # reveal=threshold: the probability from which a token is kept
+entropy_bound: null  # reveal=entropy_bound: the nats of entropy that one pass may reveal beyond its least sure token
 corrections: null  # noise=uniform or gidd: the most passes of self-correction

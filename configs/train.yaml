@@ -95,6 +95,8 @@ sampler:  # stored as the checkpoint's defaults; `ccdd sample --help` explains t
   block_size: 16
   remask_rate: 0.05
   corrections: 0
+  threshold: 0.9
+  entropy_bound: 0.1
 
 probe:  # hidden-state probing during training; `ccdd evaluate task=probe --help` explains the options
   every: null  # steps; null is off

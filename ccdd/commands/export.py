@@ -9,8 +9,7 @@ from typing import Any
 from ccdd.commands.outputs import output_folder
 from ccdd.common.errors import require
 from ccdd.common.options import validated
-from ccdd.models.model import load
-from ccdd.models.native import write_export
+from ccdd.models.location import Loading, locate
 from ccdd.models.settings import Weights
 
 log = logging.getLogger(__name__)
@@ -27,7 +26,14 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     require(config["checkpoint"] is not None, "Say which model to export: checkpoint=<run folder or .ckpt file>.")
     settings, folder = validated(Settings, config), output_folder(config, "export").resolve()
     require(not (folder.exists() and any(folder.iterdir())), f"{folder} is not empty. Choose another output_dir.")
-    model = load(settings.checkpoint, weights=settings.weights, device="cpu")
+    location = locate(settings.checkpoint)
+
+    # Imported only now, so that a bad option is refused without waiting for torch.
+    from ccdd.common.devices import pick_device
+    from ccdd.models.model import LanguageModel
+    from ccdd.models.native import write_export
+
+    model = LanguageModel(location, Loading(pick_device("cpu"), settings.weights))
     require(not model.spec.is_outside, f"{model.path} is a transformers model already, so there is nothing to export.")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as partial:

@@ -3,18 +3,24 @@
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import PositiveInt
 
 from ccdd.common.errors import require
 from ccdd.common.options import Precision, validated
 from ccdd.common.storage import fingerprint
+from ccdd.models.location import Loading
 from ccdd.models.settings import ChatChoice, Quantize, Weights
 from ccdd.sampling.settings import Sampler
+from ccdd.training.released import ADDED_KEYS
 
-if TYPE_CHECKING:
-    from ccdd.models.location import Loading
+# As ADDED_KEYS, for these commands' own options: at this value, each leaves the default folder's name as it was.
+ADDED_OPTIONS: dict[str, Any] = {
+    **ADDED_KEYS,
+    "threshold": None,
+    "entropy_bound": None,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,16 +41,24 @@ class ModelOptions:
         known = re.fullmatch(r"auto|gpu|(cpu|cuda)(:\d+)?", self.device)
         require(known, f"{self.device!r} is not a device. Use auto, cpu, cuda or cuda:N.")
 
-    def loading(self) -> "Loading":
+    def loading(self) -> Loading:
         from ccdd.common.devices import pick_device
-        from ccdd.models.location import Loading
 
         return Loading(pick_device(self.device), self.weights, self.precision, self.device_map, self.quantize)
 
 
+def _without_added(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    return {
+        key: _without_added(value, f"{prefix}{key}.") if isinstance(value, dict) else value
+        for key, value in config.items()
+        if f"{prefix}{key}" not in ADDED_OPTIONS or value != ADDED_OPTIONS[f"{prefix}{key}"]
+    }
+
+
 def output_folder(config: dict[str, Any], name: str) -> Path:
     """By default it is named after the settings, so that the same command finds it again and no other does."""
-    folder = Path(str(config["output_dir"] or f"outputs/{name}-{fingerprint(config)[:6]}")).expanduser()
+    default = f"outputs/{name}-{fingerprint(_without_added(config))[:6]}"
+    folder = Path(str(config["output_dir"] or default)).expanduser()
     blocking = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     require(blocking.is_dir(), f"{blocking} is a file, so it cannot hold the output. Set output_dir to a folder.")
     return folder

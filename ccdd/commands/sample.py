@@ -1,8 +1,9 @@
-"""`ccdd sample`."""
+"""`ccdd sample`. Torch is imported only once the options have been checked."""
 
 import json
 import logging
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
@@ -12,14 +13,13 @@ from ccdd.common.errors import require
 from ccdd.common.options import validated
 from ccdd.common.storage import cache_root, write_text
 from ccdd.data.sources.build import make_source
-from ccdd.evaluation.job import fresh_path
-from ccdd.evaluation.tables import printable
-from ccdd.evaluation.trajectory import write_trajectory
-from ccdd.models.location import locate
-from ccdd.models.model import LanguageModel
+from ccdd.models.location import Location, locate
+from ccdd.sampling.settings import Sampler
 
 if TYPE_CHECKING:
     from ccdd.evaluation.probing.saved import SavedProbe
+    from ccdd.models.generate import Sample
+    from ccdd.models.model import LanguageModel
 
 log = logging.getLogger(__name__)
 SHOWN = 16  # samples on the terminal and on the trajectory page
@@ -32,11 +32,17 @@ class Settings(ModelOptions):
     prompt: str | None
     prompt_file: str | None
     template: str | None
-    length: int | None
-    new_tokens: int | None
+    length: PositiveInt | None
+    new_tokens: PositiveInt | None
     encoding: str
     probe: str | None
     trajectory: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for names in (("prompt", "prompt_file", "template"), ("template", "length", "new_tokens")):
+            given = [name for name in names if getattr(self, name) is not None]
+            require(len(given) <= 1, f"{' and '.join(given)} exclude each other. Give one.")
 
 
 def _read_prompts(path: str, encoding: str) -> list[str]:
@@ -55,37 +61,42 @@ def _require_as_calibrated(probe: "SavedProbe", config: dict[str, Any], question
         )
 
 
-def run(config: dict[str, Any], chosen: list[str]) -> None:
-    require(
-        config["checkpoint"] is not None, "Say which model to sample from: checkpoint=<run folder, file or hub id>."
-    )
-    options, others = split_sampler(config)
-    settings, folder = validated(Settings, others), output_folder(config, "sample")
-    given = [name for name in ("prompt", "prompt_file", "template") if config[name] is not None]
-    require(len(given) <= 1, f"{' and '.join(given)} exclude each other. Give one.")
-    prompts = (
-        settings.prompt if settings.prompt_file is None else _read_prompts(settings.prompt_file, settings.encoding)
-    )
+def _draw(
+    settings: Settings, config: dict[str, Any], location: Location, prompts: str | list[str] | None
+) -> tuple["LanguageModel", Sampler, list["Sample"]]:
+    from ccdd.models.model import LanguageModel
 
-    drawing = (settings.seed, settings.batch_size, SHOWN * settings.trajectory, True)
+    drawing = (settings.seed, settings.batch_size, SHOWN if settings.trajectory else 0)
     if settings.probe is None:
-        model = LanguageModel(locate(settings.checkpoint), settings.loading(), settings.chat)
-        sampler = model.sampler(**options)
+        model = LanguageModel(location, settings.loading(), settings.chat)
+        sampler = model.sampler(**split_sampler(config)[0])
         canvases = model.canvases(
             settings.num_samples, prompts, settings.template, settings.length, settings.new_tokens
         )
-        samples = model.sample(canvases, sampler, *drawing)
-    else:
-        # Imported here, since scikit-learn is slow to import and seldom needed.
-        from ccdd.evaluation.probing.live import canvases_for, sample_selectively
-        from ccdd.evaluation.probing.saved import SavedProbe
+        return model, sampler, model.sample(canvases, sampler, *drawing, progress=True)
 
-        probe, questions = SavedProbe.read(settings.probe), [prompts] if isinstance(prompts, str) else prompts or []
-        _require_as_calibrated(probe, config, questions)
-        model, sampler = LanguageModel(locate(settings.checkpoint), settings.loading(), probe.form.chat), probe.sampler
-        canvases = [canvas for canvas in canvases_for(model, probe, questions) for _ in range(settings.num_samples)]
-        samples = sample_selectively(model, probe, canvases, *drawing)
+    # Imported here, since scikit-learn is slow to import and seldom needed.
+    from ccdd.evaluation.probing.live import canvases_for, sample_selectively
+    from ccdd.evaluation.probing.saved import SavedProbe
 
+    probe, questions = SavedProbe.read(settings.probe), [prompts] if isinstance(prompts, str) else prompts or []
+    _require_as_calibrated(probe, config, questions)
+    model = LanguageModel(location, settings.loading(), probe.form.chat)
+    canvases = [canvas for canvas in canvases_for(model, probe, questions) for _ in range(settings.num_samples)]
+    return model, probe.sampler, sample_selectively(model, probe, canvases, *drawing, progress=True)
+
+
+def _sample_into_folder(
+    settings: Settings, config: dict[str, Any], folder: Path, location: Location, prompts: str | list[str] | None
+) -> None:
+    from ccdd.evaluation.job import fresh_path
+    from ccdd.evaluation.tables import printable
+    from ccdd.evaluation.trajectory import write_trajectory
+    from ccdd.sampling.rules import make_rule
+
+    model, sampler, samples = _draw(settings, config, location, prompts)
+    own_count = model.spec.process.left_to_right or make_rule(sampler, model.spec.process).adaptive
+    steps = "" if own_count else f"{sampler.steps} steps, "
     origin = {"checkpoint": model.path, "step": model.step, "weights": model.weights, "chat": bool(model.chat)}
     lines = []
     for sample in samples:
@@ -102,13 +113,23 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         fresh_path(folder / "sampling.json"), json.dumps({**config, **origin, **asdict(sampler)}, indent=2) + "\n"
     )
     if settings.trajectory:
-        title = f"{model.path}: {sampler.steps} steps, reveal={sampler.reveal}, guidance={sampler.guidance}"
+        title = f"{model.path}: {steps}reveal={sampler.reveal}, guidance={sampler.guidance}"
         write_trajectory(page := fresh_path(folder / "trajectory.html"), samples, model.spec.tokenizer, title)
         log.info(f"{page} plays the denoising.")
     for sample in samples[:SHOWN]:
         print(f"[{sample.index}] {'(given up)' if sample.stopped else printable(sample.text.strip())}\n")
     passes = sum(sample.nfe for sample in samples) / len(samples)
-    steps = "" if model.spec.process.left_to_right else f"{sampler.steps} steps, "
     log.info(f"{len(samples)} samples in {path}: {steps}{passes:.1f} network passes each.")
     if settings.probe is not None:
         log.info(f"The probe gave up {sum(sample.stopped for sample in samples)} of them.")
+
+
+def run(config: dict[str, Any], chosen: list[str]) -> None:
+    require(
+        config["checkpoint"] is not None, "Say which model to sample from: checkpoint=<run folder, file or hub id>."
+    )
+    settings, folder = validated(Settings, split_sampler(config)[1]), output_folder(config, "sample")
+    prompts = (
+        settings.prompt if settings.prompt_file is None else _read_prompts(settings.prompt_file, settings.encoding)
+    )
+    _sample_into_folder(settings, config, folder, locate(settings.checkpoint), prompts)

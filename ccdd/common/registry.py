@@ -13,6 +13,7 @@ Part = TypeVar("Part")
 
 _REVEAL_RULES = (
     *("ancestral", "even", "random", "confidence", "margin", "entropy", "block", "remask"),
+    *("spread", "threshold", "entropy_bound"),
     *("llada", "dream", "dream_confidence", "dream_margin", "dream_random"),
 )
 # Where our own parts register themselves. Each module is imported when its part is first wanted, so that a name can

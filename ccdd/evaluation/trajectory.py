@@ -7,7 +7,7 @@ from typing import Any
 
 from ccdd.common.storage import write_text
 from ccdd.data.tokenizers.tokenizer import Tokenizer
-from ccdd.models.generate import Frame, Sample
+from ccdd.models.generate import Change, Frame, Sample
 
 TEMPLATE = Path(__file__).with_name("trajectory.html")
 
@@ -15,7 +15,11 @@ TEMPLATE = Path(__file__).with_name("trajectory.html")
 def _story(sample: Sample, tokenizer: Tokenizer) -> dict[str, Any]:
     """Each step lists only the positions that it changes: [position, text or null for a mask, confidence]."""
     canvas, length = sample.canvas, len(sample.canvas.tokens)
-    final = sample.frames[-1].tokens[:length]
+    given = [Change(place, token, math.nan) for place, token in enumerate(canvas.tokens) if token != tokenizer.mask_id]
+    frames, final = [Frame(1.0, given, 0), *sample.frames], list(canvas.tokens)
+    for frame in frames:
+        for position, token, _ in frame.changes:
+            final[position] = token
     final_pieces = tokenizer.pieces(final)
 
     def piece(position: int, token: int) -> str | None:
@@ -24,22 +28,17 @@ def _story(sample: Sample, tokenizer: Tokenizer) -> dict[str, Any]:
         if token == tokenizer.eos_id:
             return "⏎"
         # A token is spelled after its final neighbour, so that a word does not change its spacing as others appear.
-        return (
-            final_pieces[position]
-            if token == final[position]
-            else tokenizer.pieces([*final[:position][-1:], token])[-1]
-        )
+        if token == final[position]:
+            return final_pieces[position]
+        return tokenizer.pieces([*final[max(position - 1, 0) : position], token])[-1]
 
-    steps, before = [], [tokenizer.mask_id] * length
-    for frame in [Frame(1.0, canvas.tokens, [math.nan] * length, 0), *sample.frames]:
-        now = zip(before, frame.tokens, frame.confidence, strict=False)
+    steps = []
+    for frame in frames:
         changes = [
             [position, piece(position, token), None if math.isnan(confidence) else round(confidence, 4)]
-            for position, (old, token, confidence) in enumerate(now)
-            if token != old
+            for position, token, confidence in frame.changes
         ]
         steps.append({"time": round(frame.time, 4), "nfe": frame.nfe, "changes": changes})
-        before = frame.tokens[:length]
     return {"index": sample.index, "text": sample.text, "length": length, "steps": steps}
 
 

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.storage import atomic_write
 
@@ -34,6 +32,8 @@ def find_checkpoint(location: str | Path) -> Path:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """The file's contents, after checking every checksum in it. Tensors are mapped, not copied."""
+    import torch  # not at the top, so that a mistyped checkpoint is refused at once
+
     try:
         with zipfile.ZipFile(path) as archive:
             broken = archive.testzip()
@@ -63,6 +63,8 @@ def write_checkpoint(contents: dict[str, Any], path: Path, copies: Sequence[Path
 
     The copies come first, so that a run resumed from `path` never believes in a best checkpoint that was not written.
     """
+    import torch
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
         try:

@@ -15,12 +15,17 @@ from ccdd.sampling.loop import Step, denoise
 from ccdd.sampling.settings import Sampler
 
 
+class Change(NamedTuple):
+    position: int
+    token: int
+    confidence: float  # NaN unless the model wrote it
+
+
 class Frame(NamedTuple):
-    """One sample after one step."""
+    """What one step did to one sample."""
 
     time: float
-    tokens: list[int]
-    confidence: list[float]
+    changes: list[Change]
     nfe: int
 
 
@@ -80,64 +85,107 @@ def padded(rows: Sequence[Sequence[int]], filler: int, device: torch.device) -> 
     return tokens, torch.arange(length, device=device) < tokens.new_tensor([len(row) for row in rows])[:, None]
 
 
-def generate(
-    model: Denoiser,
+class SampleBatch:
+    """Canvases that are written together. `numbered` holds each with its index, between its special tokens."""
+
+    def __init__(
+        self, spec: ModelSpec, numbered: Sequence[tuple[int, Canvas]], longest: int, device: torch.device, recorded: int
+    ) -> None:
+        self.spec, self.numbered = spec, numbered
+        self.window = longest if spec.variable_length else spec.seq_len
+        self.starts = window_starts(longest, self.window)
+        filled = 0 if spec.variable_length else self.starts[-1] + self.window
+        rows = [canvas.tokens + [spec.tokenizer.mask_id] * (filled - len(canvas.tokens)) for _, canvas in numbered]
+        self.tokens, self.real = padded(rows, spec.tokenizer.pad_id, device)
+        self.index = torch.tensor([number for number, _ in numbered], device=device)
+        lengths = self.index.new_tensor([len(canvas.tokens) for _, canvas in numbered])
+        self.asked = torch.arange(self.tokens.shape[1], device=device) < lengths[:, None]
+        self.nfe, self.stopped = torch.zeros_like(self.index), torch.zeros_like(self.index, dtype=torch.bool)
+        self.frames: dict[int, list[Frame]] = {row: [] for row, (number, _) in enumerate(numbered) if number < recorded}
+
+    def _record(self, step: Step, part: slice) -> None:
+        for row, frames in self.frames.items():
+            places = ((step.tokens[row] != self.tokens[row, part]) & self.asked[row, part]).nonzero()[:, 0]
+            columns = (places + part.start, step.tokens[row, places], step.confidence[row, places])
+            changes = list(map(Change, *(column.tolist() for column in columns)))
+            frames.append(Frame(float(step.time[row]), changes, int(self.nfe[row])))
+
+    def steps(self, model: Denoiser, sampler: Sampler, seed: int, observers: Sequence[Observer] = ()) -> Iterator[Step]:
+        """Write every window, yielding after each step."""
+        spec, tokenizer = self.spec, self.spec.tokenizer
+        for start in self.starts:
+            part = slice(start, start + self.window)
+            template, spent = self.tokens[:, part].clone(), self.nfe
+            for observer in observers:
+                observer.begin(self.index, (template == tokenizer.mask_id) & self.asked[:, part])
+            for step in denoise(
+                model,
+                spec.process,
+                template,
+                sampler,
+                Noise(self.index, ("sample", seed, start)),
+                ends=tokenizer.ends,
+                stop_at_end=spec.layout != "packed",
+                real=self.real,
+                layers=_Wanted(observers),
+                stopped=self.stopped,
+            ):
+                self.nfe = spent + step.nfe
+                self._record(step, part)
+                self.tokens[:, part] = step.tokens
+                for observer in observers:
+                    if (hopeless := observer.see(step)) is not None:
+                        self.stopped[hopeless] = True
+                yield step
+
+    def samples(self) -> Iterator[Sample]:
+        tokenizer = self.spec.tokenizer
+        for row, ((number, canvas), ids) in enumerate(zip(self.numbered, self.tokens.tolist(), strict=True)):
+            ids = canvas.trim(ids, tokenizer, self.spec.layout)
+            pieces = tokenizer.pieces(ids)
+            yield Sample(
+                index=number,
+                text=canvas.render(pieces),
+                tokens=ids,
+                nfe=int(self.nfe[row]),
+                canvas=canvas,
+                frames=self.frames.get(row, []),
+                answer="".join(pieces[canvas.given_end : canvas.first_end(ids, tokenizer)]),
+                stopped=bool(self.stopped[row]),
+            )
+
+    def draft(self, row: int, mask: str) -> str:
+        """A sample's text so far, up to its last token that is not masked. `mask` stands for the masks before that."""
+        tokenizer, (_, canvas) = self.spec.tokenizer, self.numbered[row]
+        ids = canvas.trim(self.tokens[row].tolist(), tokenizer, self.spec.layout)
+        unfinished = ids[-1:] == [tokenizer.mask_id]
+        while ids[-1:] == [tokenizer.mask_id]:
+            ids.pop()
+        pieces = [
+            mask if token == tokenizer.mask_id else piece
+            for token, piece in zip(ids, tokenizer.pieces(ids), strict=True)
+        ]
+        text = canvas.render(pieces)
+        return text.rstrip("\ufffd") if unfinished else text  # the rest of a character's bytes may yet come
+
+
+def batches(
     spec: ModelSpec,
     canvases: Sequence[Canvas],
-    sampler: Sampler,
-    seed: int,
     batch_size: int,
     device: torch.device,
     recorded: int = 0,
-    observers: Sequence[Observer] = (),
     first_index: int = 0,
-) -> Iterator[Sample]:
+) -> Iterator[SampleBatch]:
     """Sample i follows from (seed, i) and its canvas. The first `recorded` samples keep their frames.
 
     Our models always fill whole windows, as they did in training, and what was not asked for is cut off. An outside
     model gets each canvas as it is, in batches of like length, so its samples come out of order.
     """
-    tokenizer, mask_id = spec.tokenizer, spec.tokenizer.mask_id
+    mask_id = spec.tokenizer.mask_id
     numbered = [(first_index + i, canvas.framed(spec.framing, mask_id)) for i, canvas in enumerate(canvases)]
     longest = max(len(canvas.tokens) for _, canvas in numbered)
-    window = longest if spec.variable_length else spec.seq_len
-    starts = window_starts(longest, window)
     if spec.variable_length:
         numbered.sort(key=lambda pair: -len(pair[1].tokens))  # the longest first, so that memory runs out at once
-    filled = 0 if spec.variable_length else starts[-1] + window
-    layers = _Wanted(observers)
     for first in range(0, len(numbered), batch_size):
-        numbers, batch = zip(*numbered[first : first + batch_size], strict=True)
-        rows = [canvas.tokens + [mask_id] * (filled - len(canvas.tokens)) for canvas in batch]
-        tokens, real = padded(rows, tokenizer.pad_id, device)
-        confidence = torch.full(tokens.shape, torch.nan, device=device)
-        index = torch.tensor(numbers, device=device)
-        lengths = index.new_tensor([len(canvas.tokens) for canvas in batch])
-        asked = torch.arange(tokens.shape[1], device=device) < lengths[:, None]
-        nfe, stopped = torch.zeros_like(index), torch.zeros_like(index, dtype=torch.bool)
-        frames: dict[int, list[Frame]] = {row: [] for row, number in enumerate(numbers) if number < recorded}
-        for start in starts:
-            part = slice(start, start + window)
-            template, spent = tokens[:, part].clone(), nfe
-            noise, stop_at_end = Noise(index, ("sample", seed, start)), spec.layout != "packed"
-            for observer in observers:
-                observer.begin(index, (template == mask_id) & asked[:, part])
-            for step in denoise(
-                model, spec.process, template, sampler, noise, tokenizer.ends, stop_at_end, real, layers, stopped
-            ):
-                tokens[:, part], nfe = step.tokens, spent + step.nfe
-                confidence[:, part] = step.confidence.where(template == mask_id, confidence[:, part])
-                for row, kept in frames.items():
-                    own = (row, slice(len(rows[row])))
-                    kept.append(Frame(step.time, tokens[own].tolist(), confidence[own].tolist(), int(nfe[row])))
-                for observer in observers:
-                    if (hopeless := observer.see(step)) is not None:
-                        stopped[hopeless] = True
-        for row, (canvas, ids) in enumerate(zip(batch, tokens.tolist(), strict=True)):
-            ids = canvas.trim(ids, tokenizer, spec.layout)
-            pieces = tokenizer.pieces(ids)
-            end = canvas.first_end(ids, tokenizer)
-            text, answer = canvas.render(pieces), "".join(pieces[canvas.given_end : end])
-            yield Sample(
-                numbers[row], text, ids, int(nfe[row]), canvas, frames.get(row, []), answer, bool(stopped[row])
-            )
+        yield SampleBatch(spec, numbered[first : first + batch_size], longest, device, recorded)

@@ -1,8 +1,10 @@
 """Picks the adapter from a checkpoint's own config."""
 
 from collections.abc import Callable
+from typing import get_args
 
 from ccdd.common.errors import require
+from ccdd.common.options import Precision
 from ccdd.models.converters.loading import open_mdlm, open_reference
 from ccdd.models.huggingface.loading import open_outside
 from ccdd.models.location import Loading, Location, Opened
@@ -19,6 +21,10 @@ OPENERS: dict[str, Callable[[Location, Loading], Opened]] = {
 def open_model(origin: Location, loading: Loading) -> Opened:
     """On its device, ready to evaluate."""
     require(loading.weights in ("auto", "ema", "raw"), f"weights is {loading.weights!r}. Use auto, ema or raw.")
+    require(
+        loading.precision in get_args(Precision),
+        f"precision is {loading.precision!r}. Use auto, bf16-mixed or 32-true.",
+    )
     require(loading.quantize in (None, "int4", "int8"), f"quantize is {loading.quantize!r}. Use int4 or int8.")
     require(
         origin.kind not in OPENERS or not (loading.quantize or loading.device_map),

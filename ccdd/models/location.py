@@ -1,20 +1,21 @@
-"""What a `checkpoint` option points at, and what comes of opening it."""
+"""What a `checkpoint` option points at, and what comes of opening it. Finding it imports no torch."""
 
 import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import nn
+from typing import TYPE_CHECKING, Any
 
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.options import Precision
 from ccdd.models.checkpoint import FOLDER, find_checkpoint
-from ccdd.models.huggingface.chat import Chat
 from ccdd.models.settings import Quantize, Weights
-from ccdd.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    import torch
+
+    from ccdd.models.huggingface.chat import Chat
+    from ccdd.models.spec import ModelSpec
 
 HUB_ID = re.compile(r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 CONFIG = "config.json"
@@ -24,22 +25,29 @@ CONFIG = "config.json"
 class Loading:
     """How to open a model. The last two apply to outside models alone."""
 
-    device: torch.device
+    device: "torch.device"
     weights: Weights = "auto"
     precision: Precision = "auto"
     device_map: str | None = None
     quantize: Quantize | None = None
 
+    def bf16(self, outside: bool) -> bool:
+        """An outside model would hold its weights and residual stream in bf16, so on a CPU `auto` spares it that."""
+        from ccdd.common.devices import uses_bf16
+
+        spared = outside and self.precision == "auto" and self.device.type == "cpu"
+        return not spared and uses_bf16(self.precision, self.device)
+
 
 @dataclass(frozen=True)
 class Opened:
-    spec: ModelSpec
-    denoiser: nn.Module
+    spec: "ModelSpec"
+    denoiser: "torch.nn.Module"
     config: dict[str, Any] = field(default_factory=dict)  # the options of `ccdd train` that describe it
     valid_key: str | None = None
     step: int | None = None
     weights: str = "raw"
-    chat: Chat | None = None
+    chat: "Chat | None" = None
 
 
 @dataclass(frozen=True)

@@ -2,39 +2,56 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ccdd.common.devices import pick_device, uses_bf16
+from ccdd.common.devices import pick_device
 from ccdd.common.errors import require
 from ccdd.common.options import Precision, validated
+from ccdd.common.registry import names
 from ccdd.common.storage import fingerprint
 from ccdd.diffusion.denoiser import Denoiser
 from ccdd.encoders.base import digest
-from ccdd.models.generate import Observer, Sample, generate
+from ccdd.models.generate import Observer, Sample, batches
 from ccdd.models.huggingface.chat import Chat, Message
 from ccdd.models.loading import open_model
 from ccdd.models.location import Loading, Location, locate
+from ccdd.models.scoring import summed_nats, text_parts
 from ccdd.models.settings import ChatChoice, Quantize, Weights
 from ccdd.models.spec import ModelSpec
+from ccdd.models.states import token_states
 from ccdd.sampling.canvas import Canvas, Given
-from ccdd.sampling.loop import Step
-from ccdd.sampling.rules import make_rule
-from ccdd.sampling.settings import Sampler
+from ccdd.sampling.rules import make_rule, rule_class
+from ccdd.sampling.settings import RULE_OPTIONS, Sampler
 
 log = logging.getLogger(__name__)
 INSTRUCTED = re.compile(r"instruct|chat|[-_]it\b|[-_]sft\b|LLaDA-1\.5", re.IGNORECASE)
 NEW_TOKENS = 128  # what an outside model writes, unless it is told
 
 
+def _require_positive(**options: int | None) -> None:
+    for name, value in options.items():
+        require(value is None or value >= 1, f"{name} is {value}. It must be at least 1.")
+
+
+def _strings(values: Sequence[str], name: str) -> list[str]:
+    require(not isinstance(values, str), f"{name} is one string. Put it in a list.")
+    texts = list(values)
+    for place, text in enumerate(texts):
+        require(isinstance(text, str), f"{name}[{place}] is {type(text).__name__}, not text. Give only strings.")
+    return texts
+
+
 class Model:
-    """A network and its spec, with the prompts that they take. A training run lends its own to callbacks as one."""
+    """A network and its spec, with the prompts that they take. Callbacks see a training run as one."""
 
     def __init__(
         self, path: str, denoiser: Denoiser, spec: ModelSpec, device: torch.device, bf16: bool, chat: Chat | None = None
@@ -45,6 +62,19 @@ class Model:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """For many passes without gradients. Autocast casts a weight once only if it has `requires_grad`."""
+        ours = self.bf16 and isinstance(self.denoiser, nn.Module) and not self.spec.is_outside
+        weights = cast(nn.Module, self.denoiser).parameters() if ours else ()
+        frozen = [weight.requires_grad_() for weight in weights if not weight.requires_grad]
+        try:
+            with torch.no_grad(), self.autocast():
+                yield
+        finally:
+            for weight in frozen:
+                weight.requires_grad_(False)
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
@@ -57,10 +87,15 @@ class Model:
         if self.spec.process.left_to_right and chosen.get("steps") != 0:
             chosen["steps"] = self.spec.seq_len  # a step for each position, whatever was asked
         sampler = validated(Sampler, {**asdict(self.spec.sampler), **chosen})
-        for name, rules in (("block_size", ("block", "llada")), ("remask_rate", ("remask",))):
-            if name in chosen and sampler.reveal not in rules:
-                self.warn(f"{name} acts only under reveal={' or '.join(rules)}.")
+        rule = rule_class(sampler.reveal)
+        for name in RULE_OPTIONS:
+            if name in chosen and name not in rule.options:
+                readers = [reveal for reveal in names("reveal") if name in rule_class(reveal).options]
+                self.warn(f"{name} acts only under reveal={' or '.join(readers)}.")
                 sampler = replace(sampler, **{name: getattr(self.spec.sampler, name)})
+        newly_adaptive = rule.adaptive and not rule_class(self.spec.sampler.reveal).adaptive
+        if newly_adaptive and "steps" not in chosen and self.spec.process.diffuses:
+            sampler = replace(sampler, steps=self.spec.seq_len)  # the checkpoint's steps are not meant as a limit
         make_rule(sampler, self.spec.process)  # refuses a rule that this model cannot follow
         if sampler.guidance != 1 and not self.spec.is_joint:
             self.warn(f"{self.path} has no latent, so guidance changes nothing.")
@@ -97,8 +132,7 @@ class Model:
         new_tokens: int | None = None,
     ) -> list[Canvas]:
         spec, causal = self.spec, self.spec.process.left_to_right
-        for name, value in (("num_samples", num_samples), ("length", length), ("new_tokens", new_tokens)):
-            require(value is None or value >= 1, f"{name} is {value}. It must be at least 1.")
+        _require_positive(num_samples=num_samples, length=length, new_tokens=new_tokens)
         require(length is None or new_tokens is None, "length and new_tokens exclude each other. Give one.")
         if template is not None:
             others = prompt is not None or length or new_tokens
@@ -125,32 +159,24 @@ class Model:
         observers: Sequence[Observer] = (),
         first_index: int = 0,
     ) -> list[Sample]:
-        require(batch_size >= 1, f"batch_size is {batch_size}. It must be at least 1.")
+        _require_positive(batch_size=batch_size)
         bar = tqdm(desc="Sampling", total=len(canvases), unit="sample", leave=False, disable=None if progress else True)
-        setting = (sampler, seed, batch_size, self.device, recorded, [*observers, _Progress(bar)], first_index)
-        samples = []
-        with bar, self.autocast():
-            for sample in generate(self.denoiser, self.spec, canvases, *setting):
-                samples.append(sample)
-                bar.update()
+        samples: list[Sample] = []
+        with bar, self.inference():
+            for batch in batches(self.spec, canvases, batch_size, self.device, recorded, first_index):
+                for step in batch.steps(self.denoiser, sampler, seed, observers):
+                    bar.set_postfix_str(f"step {step.number + 1}", refresh=False)
+                    bar.update(0)
+                samples += batch.samples()
+                bar.update(len(batch.index))
         return sorted(samples, key=lambda sample: sample.index)
 
 
-class _Progress(Observer):
-    def __init__(self, bar: Any) -> None:
-        self.bar = bar
-
-    def see(self, step: Step) -> None:
-        self.bar.set_postfix_str(f"step {step.number + 1}", refresh=False)
-        self.bar.update(0)
-
-
 class LanguageModel(Model):
-    """What `ccdd.load` returns. `generate` is its public method."""
+    """What `ccdd.load` returns. `generate`, `stream`, `score` and `hidden_states` are its public methods."""
 
     def __init__(self, origin: Location, loading: Loading, chat: ChatChoice = "auto") -> None:
         require(chat in ("auto", True, False), f"chat is {chat!r}. Use auto, true or false.")
-        bf16 = uses_bf16(loading.precision, loading.device)
         self.origin, self.loading, self.opened = origin, loading, (opened := open_model(origin, loading))
         require(chat is not True or opened.chat, f"{origin.name} has no chat template. Leave out chat=true.")
         # A base model's tokenizer often carries its instruct sibling's template, so the name has to decide.
@@ -163,7 +189,7 @@ class LanguageModel(Model):
             cast(Denoiser, opened.denoiser),
             opened.spec,
             loading.device,
-            bf16,
+            loading.bf16(outside=opened.spec.is_outside),
             opened.chat if instructed else None,
         )
         self.config, self.step, self.weights = opened.config, opened.step, opened.weights
@@ -205,6 +231,77 @@ class LanguageModel(Model):
         sampler = self.sampler(steps=steps, guidance=guidance, **options)
         canvases = self.canvases(num_samples, prompt, template, length, new_tokens)
         return [sample.text for sample in self.sample(canvases, sampler, seed, batch_size)]
+
+    def stream(
+        self,
+        prompt: str | None = None,
+        *,
+        template: str | None = None,
+        length: int | None = None,
+        new_tokens: int | None = None,
+        seed: int = 0,
+        mask: str = "▒",
+        **options: Any,
+    ) -> Iterator[str]:
+        """The whole text so far, after each step that changes it. The last is `generate`'s first sample.
+
+        `mask` stands for each token that is still missing, except at the end. `options` are those of `generate`.
+        """
+        require(prompt is None or isinstance(prompt, str), "stream writes one text. Give one string as its prompt.")
+        sampler = self.sampler(**options)
+        (batch,) = batches(self.spec, self.canvases(1, prompt, template, length, new_tokens), 1, self.device)
+
+        def drafts() -> Iterator[str]:
+            steps, shown = batch.steps(self.denoiser, sampler, seed), None
+            while True:
+                with self.autocast():  # for one step at a time, so that it does not reach the caller's own code
+                    if next(steps, None) is None:
+                        return
+                if (text := batch.draft(0, mask)) != shown:
+                    yield (shown := text)
+
+        return drafts()
+
+    def score(
+        self,
+        texts: Sequence[str],
+        prompts: str | Sequence[str] | None = None,
+        *,
+        draws: int = 128,
+        seed: int = 0,
+        batch_size: int = 32,
+    ) -> list[float]:
+        """Each text's negative log-likelihood in nats, given its prompt. One string is the prompt of all the texts.
+
+        It is exact for a causal model. For a diffusion model it is the bound, estimated from `draws` passes.
+        """
+        _require_positive(draws=draws, batch_size=batch_size)
+        texts = _strings(texts, "texts")
+        given = (
+            [prompts or ""] * len(texts)
+            if prompts is None or isinstance(prompts, str)
+            else _strings(prompts, "prompts")
+        )
+        require(len(given) == len(texts), f"There are {len(texts)} texts and {len(given)} prompts. Give one for each.")
+        if self.spec.never_dropped_latent:
+            self.warn(f"{self.path} was trained with p_drop=0, so its bound comes from an untrained branch.")
+        parts = [text_parts(self, prompt, text) for prompt, text in zip(given, texts, strict=True)]
+        with self.inference():
+            return summed_nats(self, parts, draws, seed, batch_size)
+
+    def hidden_states(
+        self, texts: Sequence[str], layers: Sequence[int] | None = None, *, batch_size: int = 32
+    ) -> list[Tensor]:
+        """For each text, the states at its own tokens: [layers, tokens, width], in float32 on the CPU.
+
+        Layer 0 is the embedding, -1 is the last, and None takes all. The network sees no noise and no latent.
+        """
+        _require_positive(batch_size=batch_size)
+        require(not isinstance(layers, int), f"layers is one number. Write layers=[{layers}].")
+        tokens = [self.spec.tokenizer.encode(text) for text in _strings(texts, "texts")]
+        with self.inference():
+            states = dict(token_states(self, tokens, layers, batch_size))
+        return [states[place] for place in range(len(tokens))]
 
 
 def load(

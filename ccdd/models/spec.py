@@ -39,6 +39,11 @@ class ModelSpec:
         return self.layout == "open"
 
     @property
+    def fills_rows(self) -> bool:
+        """Whether each training text had a row of its own, filled with end tokens."""
+        return self.layout in ("rows", "pairs")
+
+    @property
     def needs_examples(self) -> bool:
         """Whether it must be shown a task's format in its prompt, as it was not trained on our spelling of it."""
         return self.layout == "open"

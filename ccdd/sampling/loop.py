@@ -7,12 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ccdd.common.errors import require
 from ccdd.diffusion.denoiser import Cache, Denoised, Denoiser, Inputs
 from ccdd.diffusion.latents import add_noise, ddim_step, ddpm_step
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Process
 from ccdd.sampling.draw import draw
-from ccdd.sampling.rules import Correction, Move, make_rule
+from ccdd.sampling.reveal import Move
+from ccdd.sampling.rules import Correction, make_rule
 from ccdd.sampling.settings import Sampler
 from ccdd.sampling.times import sampling_times
 
@@ -30,7 +32,7 @@ class Step(NamedTuple):
     """The state after a step."""
 
     number: int  # from 0
-    time: float
+    time: Tensor  # [B]
     tokens: Tensor  # [B, L]
     latents: Tensor | None  # [B, L, d]
     confidence: Tensor  # [B, L]: the probability that each token had when it was written; NaN if it was not
@@ -41,6 +43,13 @@ class Step(NamedTuple):
 class _Latents(NamedTuple):
     noisy: Tensor  # z_t
     estimate: Tensor  # the latest ẑ_0
+
+
+class _Clocks(NamedTuple):
+    """What the network is told. Each is [B]."""
+
+    m: Tensor
+    t: Tensor
 
 
 class _Prediction(NamedTuple):
@@ -56,8 +65,19 @@ class _Network:
     real: Tensor | None
     layers: Collection[int]
 
+    def _run_distinct(self, inputs: Inputs, with_latent: int) -> Denoised:
+        """Samples of one prompt start alike, so a row without a latent that repeats the row before it is not run."""
+        rows = inputs.tokens if inputs.attention_mask is None else inputs.tokens.where(inputs.attention_mask, -1)
+        distinct = torch.ones_like(rows[:, 0], dtype=torch.bool)
+        distinct[with_latent + 1 :] = (rows[with_latent + 1 :] != rows[with_latent:-1]).any(1)
+        if distinct.all():
+            return self.model(inputs)
+        tensors = {name: value[distinct] for name, value in inputs._asdict().items() if isinstance(value, Tensor)}
+        output, source = self.model(inputs._replace(**tensors)), distinct.cumsum(0) - 1  # type: ignore[arg-type]
+        return Denoised(output.hidden[source], None if output.latents is None else output.latents[source])
+
     def predict(
-        self, move: Move, t: Tensor, latents: _Latents | None, guidance: float, where: Tensor, active: Tensor
+        self, move: Move, now: _Clocks, latents: _Latents | None, guidance: float, where: Tensor, active: Tensor
     ) -> _Prediction:
         """`active` samples are run with their latent. A sample is run without one only if it has a token to draw.
 
@@ -68,14 +88,13 @@ class _Network:
         passes, count = guided.long() + plain.long(), int(guided.sum())
         rows = torch.cat([guided.nonzero(), plain.nonzero()])[:, 0]
         if not len(rows):
-            return _Prediction(t.new_zeros(0, 0), None if latents is None else latents.estimate, passes)
+            return _Prediction(now.t.new_zeros(0, 0), None if latents is None else latents.estimate, passes)
         noisy, earlier = (
             (None, None) if latents is None else (torch.cat([z[guided], torch.zeros_like(z[plain])]) for z in latents)
         )
         tokens, real = move.tokens[rows], None if self.real is None else self.real[rows]
-        output = self.model(
-            Inputs(tokens, noisy, move.m_t.expand(len(rows)), t.expand(len(rows)), real, earlier, self.layers)
-        )
+        inputs = Inputs(tokens, noisy, now.m[rows], now.t[rows], real, earlier, self.layers)
+        output = self._run_distinct(inputs, count) if move.index == 0 and not self.layers else self.model(inputs)
         if latents is None or noisy is None or output.latents is None:
             return _Prediction(output.hidden[where[plain]], None, passes, Pass(rows, tokens, None, output))
         hidden = output.hidden[:count][where[guided]]
@@ -95,6 +114,13 @@ class _Network:
         return _Prediction(
             output.hidden[working, -1] if causal else output.hidden[where], None, working.long(), network
         )
+
+
+def _measured_clocks(process: Process, tokens: Tensor, free: Tensor, start_time: Tensor) -> _Clocks:
+    """The share of each sample that is masked, and the time that goes with it, as on `time_grid=tokens`."""
+    m = (free & (tokens == process.tokens.mask_id)).sum(1).double() / free.sum(1).clamp(min=1)
+    t = process.schedule.time_at(process.schedule.token_clock(start_time) * m)
+    return _Clocks(m, t.where(m < 1, start_time))
 
 
 @torch.no_grad()
@@ -137,24 +163,27 @@ def denoise(
     for index in range(sampler.steps + sampler.corrections):
         step_noise, correcting = noise.fork(index), index >= sampler.steps
         if correcting:
-            rule, m_t = Correction(), times.new_tensor(Correction.CLOCK)
+            rule, m_t = Correction(sampler), times.new_tensor(Correction.CLOCK)
             t, s, m_s = schedule.time_at(m_t), times[-1], clocks[-1]
             if latents is not None:
                 latents = latents._replace(noisy=add_noise(schedule, latents.estimate, t, step_noise))
         else:
             (t, s), (m_t, m_s) = times[index : index + 2], clocks[index : index + 2]
         move = Move(tokens, free, process.tokens, m_t, m_s, step_noise, index, sampler.steps)
+        now = _Clocks(m_t.expand(len(tokens)), t.expand(len(tokens)))
+        if rule.pace == "own":
+            now = _measured_clocks(process, tokens, free, times[0])
         if rule.final:
             active = move.masked.any(1)
         if stopped is not None:
             active = active & ~stopped
-        where = rule.candidates(move) & active[:, None]
+        where = rule.candidates(move) & free & active[:, None]
         if process.diffuses:
-            hidden, estimate, passes, seen = network.predict(move, t, latents, sampler.guidance, where, active)
+            hidden, estimate, passes, seen = network.predict(move, now, latents, sampler.guidance, where, active)
         else:
             hidden, estimate, passes, seen = network.advance(move, causal, where, cache)
-        draws = draw(model.head, hidden, where, tokens, move.uniform("draw"), sampler, ends, rule.score)
-        updated = rule.update(move, where, draws)
+        draws = draw(model.head, hidden, where, tokens, move.uniform("draw"), sampler, ends, rule)
+        updated = rule.update(move, where, draws).where(free, template)
 
         changed = updated != tokens
         written = where & (updated == draws.tokens)  # as opposed to masked again, or made a random token
@@ -162,9 +191,20 @@ def denoise(
         tokens, nfe = updated, nfe + passes
         if correcting:
             active = changed.any(1)
+        s = _measured_clocks(process, tokens, free, times[0]).t if rule.pace == "own" else s.expand(len(tokens))
         if latents is not None and estimate is not None:
             if sampler.solver == "ddim":
-                latents = _Latents(ddim_step(schedule, latents.noisy, estimate, t, s), estimate)
+                noisy = ddim_step(schedule, latents.noisy, estimate, now.t, s)
             else:
-                latents = _Latents(ddpm_step(schedule, latents.noisy, estimate, t, s, step_noise), estimate)
-        yield Step(index, float(s), tokens, None if latents is None else latents.noisy, confidence, nfe, seen)
+                noisy = ddpm_step(schedule, latents.noisy, estimate, now.t, s, step_noise)
+            if rule.pace == "own":  # a finished sample stands at time 0, from which there is no step
+                noisy = noisy.where(now.t[:, None, None] > 0, latents.noisy)
+            latents = _Latents(noisy, estimate)
+        yield Step(index, s, tokens, None if latents is None else latents.noisy, confidence, nfe, seen)
+        if rule.pace == "own" and rule.final and not (s > 0).any():
+            break
+    unfinished = (free & (tokens == process.tokens.mask_id)).any(1)
+    require(
+        not (unfinished if stopped is None else unfinished & ~stopped).any(),
+        f"reveal={sampler.reveal} left masks after its last step. A rule must reveal them all by then.",
+    )

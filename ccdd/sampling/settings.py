@@ -1,16 +1,15 @@
 """How to sample. docs/sampling.md describes each setting."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from ccdd.common.errors import require
+from ccdd.common.registry import require_registered
 from ccdd.diffusion.settings import Solver
 
-Reveal = Literal[
-    "ancestral", "even", "random", "confidence", "margin", "entropy", "block", "remask",
-    "llada", "dream", "dream_confidence", "dream_margin", "dream_random",
-]  # fmt: skip
+RULE_OPTIONS = ("block_size", "remask_rate", "threshold", "entropy_bound")  # each is read by only some reveal rules
+_ADDED_SINCE_FORMAT_1 = ("threshold", "entropy_bound")
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class Sampler:
     steps: int = 32
     guidance: float = 1.0
     solver: Solver = "ddpm"
-    reveal: Reveal = "ancestral"
+    reveal: str = "ancestral"
     time_grid: Literal["uniform", "cosine", "tokens"] | float = "uniform"
     start_time: float = 1.0
     temperature: float = 1.0
@@ -29,8 +28,11 @@ class Sampler:
     block_size: int = 16
     remask_rate: float = 0.05
     corrections: int = 0
+    threshold: float = 0.9
+    entropy_bound: float = 0.1
 
     def __post_init__(self) -> None:
+        require_registered("reveal", self.reveal, "reveal")
         limits = {
             "steps": (self.steps >= 1, "at least 1"),
             "guidance": (math.isfinite(self.guidance), "a finite number"),
@@ -44,6 +46,13 @@ class Sampler:
             "block_size": (self.block_size >= 1, "at least 1"),
             "remask_rate": (0 <= self.remask_rate <= 1, "from 0 to 1"),
             "corrections": (self.corrections >= 0, "0 or more"),
+            "threshold": (0 <= self.threshold <= 1, "a probability, from 0 to 1"),
+            "entropy_bound": (0 <= self.entropy_bound < math.inf, "0 or more nats"),
         }
         for name, (holds, wanted) in limits.items():
             require(holds, f"{name} is {getattr(self, name)}. It must be {wanted}.")
+
+    def identity(self) -> dict[str, Any]:
+        """For the keys of stored results. A newer setting at its default is left out, so that older keys still hold."""
+        unused = [name for name in _ADDED_SINCE_FORMAT_1 if getattr(self, name) == getattr(Sampler, name)]
+        return {name: value for name, value in asdict(self).items() if name not in unused}

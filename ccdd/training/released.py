@@ -6,4 +6,6 @@ from typing import Any
 # value, and a key at that value is left out of the default folder's name.
 ADDED_KEYS: dict[str, Any] = {
     "plugins": [],
+    "sampler.threshold": 0.9,
+    "sampler.entropy_bound": 0.1,
 }

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -129,7 +128,7 @@ def make_trainer(
         validation.draws,
         validation.p_r,
         validation.t_min,
-        asdict(settings.sampler) if monitor == "accuracy" else None,
+        settings.sampler.identity() if monitor == "accuracy" else None,
     )
     statistics = Statistics(settings.log_every, settings.optimizer.max_skips, _peak_flops(chosen, device))
     callbacks: list[Callback] = [statistics, Progress(folder.path)]

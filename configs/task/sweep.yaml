@@ -20,3 +20,5 @@ eos_penalty: null
 block_size: null
 remask_rate: null
 corrections: null
+threshold: null
+entropy_bound: null

@@ -147,7 +147,8 @@ def test_our_script_does_not_hide_hugging_faces_evaluate():
 
 
 def test_neither_the_batch_nor_a_later_document_changes_an_answer(trained):
-    from ccdd.evaluation.lm_eval.continuations import Continuation, is_greedy
+    from ccdd.evaluation.lm_eval.continuations import is_greedy
+    from ccdd.models.scoring import Continuation
 
     wrapper, clocks = harness(trained), []
     model = wrapper.model

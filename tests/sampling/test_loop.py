@@ -1,15 +1,13 @@
-from typing import get_args
-
 import pytest
 import torch
 
 from ccdd import UserError
+from ccdd.common.registry import names
 from ccdd.diffusion.denoiser import Inputs
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.schedule import Schedule
-from ccdd.sampling.draw import sampling_probabilities
 from ccdd.sampling.loop import denoise
-from ccdd.sampling.settings import Reveal, Sampler
+from ccdd.sampling.settings import Sampler
 from ccdd.sampling.times import sampling_times
 from tests.support.models import (
     CHANCES,
@@ -23,7 +21,7 @@ from tests.support.models import (
     random_backbone,
 )
 
-RULES = get_args(Reveal)
+RULES = names("reveal")
 CASES = [("mask", {"reveal": rule, "block_size": 4}) for rule in RULES] + [
     ("gidd", {"corrections": 2}),
     ("uniform", {}),
@@ -40,6 +38,8 @@ def all_steps(model, process, template, **options):
         ({}, False, {"steps": 100}),
         ({}, False, {"steps": 3, "reveal": "even"}),
         ({}, False, {"steps": 3, "reveal": "entropy"}),
+        ({}, False, {"steps": 3, "reveal": "spread"}),
+        ({}, False, {"steps": 3, "reveal": "entropy_bound", "entropy_bound": 1e-3}),
         ({}, False, {"steps": 100, "reveal": "remask", "remask_rate": 0.01}),
         ({"noise": "uniform"}, False, {"steps": 60, "time_grid": 2.0}),
         ({"noise": "gidd"}, False, {"steps": 60}),
@@ -106,7 +106,7 @@ def test_given_tokens_never_change_and_no_mask_is_left(noise, options, steps):
     template = torch.tensor([[0, MASK, MASK, 4, 1, MASK, 3, MASK, MASK], [MASK] * 8 + [1], [3] * 9])
     history = all_steps(random_backbone("mdit"), make_process(noise), template, steps=steps, guidance=1.5, **options)
     assert all(torch.equal(step.tokens[template != MASK], template[template != MASK]) for step in history)
-    assert not (history[steps - 1].tokens == MASK).any()
+    assert not (history[:steps][-1].tokens == MASK).any()
     assert not (history[-1].tokens == MASK).any()
     assert history[-1].nfe[2] == 0
 
@@ -137,7 +137,8 @@ def test_nfe_counts_the_passes_that_were_run(joint, guidance, steps, passes):
     model = ExactDenoiser(make_process(), joint)
     step = last_step(model, make_process(), blank(4), steps=steps, guidance=guidance, reveal="even")
     assert step.nfe.tolist() == [passes] * 4
-    assert model.rows == 4 * passes
+    shared = 3 if steps == 3 and not (joint and guidance == 1) else 0  # a first step without a latent is run once
+    assert model.rows == 4 * passes - shared
 
 
 @pytest.mark.parametrize("guidance", [0, 0.5, 1, 3])
@@ -154,23 +155,6 @@ def test_guidance_mixes_the_logits(guidance):
     )
     if guidance:  # the estimate comes from the pass that saw the latent
         torch.testing.assert_close(step.latents, model(Inputs(blank(2, 6), latents, one, one)).latents)
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({"temperature": 0}, [0, 1, 0, 0]),
-        ({"temperature": 0.5}, [9, 16, 1, 4]),
-        ({"top_k": 2}, [3, 4, 0, 0]),
-        ({"top_k": 99}, [3, 4, 1, 2]),
-        ({"top_p": 0.75}, [3, 4, 0, 2]),
-        ({"top_p": 0.01}, [0, 1, 0, 0]),
-        ({"min_p": 0.6}, [3, 4, 0, 0]),
-    ],
-)
-def test_temperature_and_truncation(options, expected):
-    shaped = sampling_probabilities(torch.tensor([[0.3, 0.4, 0.1, 0.2]]).double().log(), Sampler(**options))
-    assert shaped[0].tolist() == pytest.approx([weight / sum(expected) for weight in expected])
 
 
 def test_the_end_of_text_penalty_divides_its_odds():
@@ -212,11 +196,14 @@ def test_correction_judges_by_the_models_odds_not_the_truncated_ones():
 
 
 @pytest.mark.parametrize(
-    ("lag", "options"), [(1, {"start_time": 0.6}), (8, {"start_time": 0.6}), (8, {"reveal": "even"})]
+    ("lag", "options"),
+    [(1, {"start_time": 0.6}), (8, {"start_time": 0.6}), (8, {"reveal": "even"}), (8, {"reveal": "spread"})],
 )
 def test_the_network_is_told_the_grids_times_and_their_token_clock(lag, options):
     model, process, told = random_backbone("mdit"), make_process(lag=lag), []
-    model.register_forward_pre_hook(lambda module, inputs: told.append((inputs[2][0], inputs[3][0])))
+    model.register_forward_pre_hook(
+        lambda module, given: told.append((given[0].token_clock[0], given[0].latent_clock[0]))
+    )
     last_step(model, process, blank(20, 12), steps=4, **options)
     m, t = (torch.stack(clock) for clock in zip(*told, strict=True))
     assert (m[0], t[0]) == (1, options.get("start_time", 1))

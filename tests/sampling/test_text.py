@@ -63,7 +63,7 @@ def test_a_lossy_tokenizer_does_not_change_the_given_text():
         ({"template": "a {99999999999} b"}, "window of 16"),
         ({"steps": 0}, "steps is 0"),
         ({"num_samples": 0}, "num_samples is 0"),
-        ({"reveal": "best"}, "'ancestral'"),
+        ({"reveal": "best"}, "Choose from ancestral"),
         ({"temprature": 1}, "no option temprature"),
     ],
 )

@@ -9,9 +9,10 @@ from typing import Any
 
 from lm_eval.api.model import LM
 
-from ccdd.evaluation.lm_eval.continuations import Continuation, continuation_nats, is_greedy
+from ccdd.evaluation.lm_eval.continuations import is_greedy
 from ccdd.models.huggingface.chat import Message
 from ccdd.models.model import Model
+from ccdd.models.scoring import Continuation, in_windows, summed_nats
 from ccdd.sampling.canvas import Canvas, Given
 from ccdd.sampling.settings import Sampler
 
@@ -54,12 +55,6 @@ class HarnessModel(LM):
         self.cut += len(context) > spare
         return context[max(len(context) - spare, 0) :]
 
-    def _framed(self, context: list[int], wanted: list[int]) -> Continuation:
-        framing = self.model.spec.framing
-        if self.model.chat is not None and context:  # the template has put its own special tokens
-            return Continuation(context, wanted, [])
-        return Continuation(framing.opening(bool(context)) + context, wanted, list(framing.after))
-
     def _split(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """As lm-eval does: the whole is tokenized, and the context's last spaces go to the continuation.
 
@@ -80,23 +75,11 @@ class HarnessModel(LM):
         return whole[:shared], whole[shared:]
 
     def _nats(self, texts: Sequence[Sequence[Continuation]]) -> list[float]:
-        """Each text is scored in one or more parts."""
-        parts = [part for text in texts for part in text]
-        nats = iter(continuation_nats(self.model, parts, self.draws, self.seed, self.rows))
-        return [sum((next(nats) for _ in text), 0.0) for text in texts]
+        return summed_nats(self.model, texts, self.draws, self.seed, self.rows)
 
     def _parts(self, context: list[int], wanted: list[int]) -> list[Continuation]:
-        """A continuation longer than the window is scored window by window, and each token once."""
-        spec, window, parts = self.model.spec, self.model.spec.seq_len, []
-        for start in range(0, len(wanted), window):
-            part, before = wanted[start : start + window], context + wanted[:start]
-            if spec.variable_length and spec.process.left_to_right:  # as in lm-eval, its start token may be cut off
-                before = self._framed(context, []).context + wanted[:start]
-                parts.append(Continuation(before[len(part) - window - 1 :], part, []))
-            else:
-                parts.append(self._framed(before[max(len(before) + len(part) - window, 0) :], part))
-        self.cut += bool(context) and len(context) + len(wanted) > window
-        return parts
+        self.cut += bool(context) and len(context) + len(wanted) > self.model.spec.seq_len
+        return in_windows(self.model, context, wanted)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         texts = [self._parts(*self._split(*request.args)) for request in requests]

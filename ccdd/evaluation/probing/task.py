@@ -57,7 +57,8 @@ def _answers(
     """The features, whether each answer is right, and the folder that keeps them."""
     canvases = problem_set.canvases(model, generation.regions)
     prompts = [canvas.tokens for canvas in canvases]
-    key = fingerprint(FORMAT, model.identity(), prompts, asdict(generation), type(problem_set.benchmark).__name__)
+    settings = asdict(generation) | {"sampler": generation.sampler.identity()}
+    key = fingerprint(FORMAT, model.identity(), prompts, settings, type(problem_set.benchmark).__name__)
     read, folder = partial(problem_set.benchmark.answer, model), job.cache / "features" / key
     features = collect(model, canvases, read, generation, job.batch_size, folder)
     return features, problem_set.grade(features.answers), str(folder)
@@ -119,8 +120,7 @@ class _Study:
     def _best_of(self, grid: Grid) -> dict[str, Any]:
         """At the second captured step, with probes that have not seen the problem under any seed."""
         generation, spec = self.generation, self.model.spec
-        rule = make_rule(generation.sampler, spec.process)
-        ordered = rule.score is not None or not spec.process.diffuses
+        ordered = not make_rule(generation.sampler, spec.process).random_order
         if generation.sampler.temperature == 0 and ordered and not (spec.is_joint and generation.sampler.guidance):
             return {"skipped": "This sampler is deterministic, so every seed gives the same answer."}
         place = min(1, len(generation.steps) - 1)

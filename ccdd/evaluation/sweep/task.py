@@ -89,7 +89,7 @@ class _Sweep:
         cells, canvases = [], canvases_like(held_out, count)
         for sampler in tqdm(samplers, "Sweeping", unit="cell", leave=False, disable=None):
             draws = {seed: partial(model.sample, canvases, sampler, seed, job.batch_size) for seed in self.seeds}
-            results = [self._cell([*weights, asdict(sampler), seed], draw, judged) for seed, draw in draws.items()]
+            results = [self._cell([*weights, sampler.identity(), seed], draw, judged) for seed, draw in draws.items()]
             figures = summarise([samples for samples, _ in results], language, judged)
             figures["seconds"] = ratio([seconds for _, seconds in results])
             signs = collapse_signs(figures, real, language, count, as_many=len(texts) == count)

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from ccdd.backbones.architecture import Architecture
-from ccdd.common.devices import uses_bf16
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.data.tokenizers.tokenizer import Tokenizer, load_transformers_tokenizer
 from ccdd.diffusion.denoiser import Inputs
@@ -72,7 +71,7 @@ def _load(origin: Location, family: Family, loading: Loading) -> Any:
             origin.name,
             revision=origin.revision,
             config=family.config,
-            dtype=torch.bfloat16 if uses_bf16(loading.precision, loading.device) else torch.float32,
+            dtype=torch.bfloat16 if loading.bf16(outside=True) else torch.float32,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,  # so that the report names them, and they are refused below
             output_loading_info=True,

@@ -1,0 +1,129 @@
+"""How likely a text is, alone or after a clean context. A joint model is read without its latent."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from tqdm.auto import tqdm
+
+from ccdd.common.errors import require
+from ccdd.diffusion.likelihood import token_nats
+from ccdd.diffusion.noise import Noise, derive_seed
+from ccdd.diffusion.process import Clean
+from ccdd.models.generate import padded
+
+if TYPE_CHECKING:
+    from ccdd.models.model import Model
+
+
+class Continuation(NamedTuple):
+    context: list[int]
+    wanted: list[int]
+    closing: list[int]  # special tokens that follow it
+
+
+def as_clean(model: "Model", items: Sequence[Continuation]) -> Clean:
+    tokens, real = padded(
+        [item.context + item.wanted + item.closing for item in items], model.spec.tokenizer.pad_id, model.device
+    )
+    scored = [[False] * len(item.context) + [True] * len(item.wanted) + [False] * len(item.closing) for item in items]
+    return Clean(tokens, padded(scored, False, model.device)[0], real)
+
+
+def batches_by_length(items: Sequence[Continuation], numbers: list[int], size: int, title: str) -> Iterator[list[int]]:
+    """Batches of places in `numbers`, which index `items`."""
+    order = sorted(range(len(numbers)), key=lambda place: -sum(map(len, items[numbers[place]])))
+    for start in tqdm(range(0, len(order), size), title, leave=False, disable=None):
+        yield order[start : start + size]
+
+
+@torch.no_grad()
+def continuation_nats(
+    model: "Model", items: Sequence[Continuation], draws: int, seed: int, batch_size: int
+) -> list[float]:
+    """Exact for a causal model, and otherwise the bound, from `draws` stratified draws.
+
+    The noise follows from the context, so the options of one question share it, and the batch changes nothing.
+    """
+    process = model.spec.process
+    require(
+        not process.schedule.latents_only, f"{model.path} has no bound on its tokens alone, so it cannot score them."
+    )
+    # A model without a clock has only one way to mask a single token.
+    counts = [
+        1 if not process.diffuses or (not model.spec.reads_clocks and len(item.wanted) == 1) else draws
+        for item in items
+    ]
+    numbers = [number for number, count in enumerate(counts) for _ in range(count)]
+    turns, totals = [turn for count in counts for turn in range(count)], [0.0] * len(items)
+    keys = [derive_seed(*item.context) >> 20 for item in items]
+    for places in batches_by_length(items, numbers, batch_size, "Scoring"):
+        rows = [numbers[place] for place in places]
+        key, turn, count = (
+            torch.tensor(values, device=model.device)
+            for values in (
+                [keys[row] for row in rows],
+                [turns[place] for place in places],
+                [counts[row] for row in rows],
+            )
+        )
+        offset = Noise(key, ("continuation", seed)).uniform("level", dtype=torch.float64)
+        with model.autocast():
+            clean, noise = as_clean(model, [items[row] for row in rows]), Noise(key + turn, ("continuation", seed))
+            nats = token_nats(model.denoiser, process, clean, (turn + offset) / count, noise) / count
+        for row, value in zip(rows, nats.tolist(), strict=True):
+            totals[row] += value
+    return totals
+
+
+def framed(model: "Model", context: list[int], wanted: list[int]) -> Continuation:
+    """Between an outside model's special tokens."""
+    framing = model.spec.framing
+    if model.chat is not None and context:  # the template has put its own
+        return Continuation(context, wanted, [])
+    return Continuation(framing.opening(bool(context)) + context, wanted, list(framing.after))
+
+
+def in_windows(model: "Model", context: list[int], wanted: list[int]) -> list[Continuation]:
+    """Each token is in one part, after as much of what comes before it as fits the window."""
+    spec, window, parts = model.spec, model.spec.seq_len, []
+    for start in range(0, len(wanted), window):
+        part, before = wanted[start : start + window], context + wanted[:start]
+        if spec.variable_length and spec.process.left_to_right:  # as in lm-eval, its start token may be cut off
+            before = framed(model, context, []).context + wanted[:start]
+            parts.append(Continuation(before[len(part) - window - 1 :], part, []))
+        else:
+            parts.append(framed(model, before[max(len(before) + len(part) - window, 0) :], part))
+    return parts
+
+
+def summed_nats(
+    model: "Model", texts: Sequence[Sequence[Continuation]], draws: int, seed: int, batch_size: int
+) -> list[float]:
+    """`continuation_nats` for texts that each come in parts."""
+    nats = iter(continuation_nats(model, [part for text in texts for part in text], draws, seed, batch_size))
+    return [sum((next(nats) for _ in text), 0.0) for text in texts]
+
+
+def _tokenized(model: "Model", prompt: str, text: str) -> tuple[list[int], list[int]]:
+    """A plain prompt and its text are tokenized as one, unless a token would then span both."""
+    tokenizer, context = model.spec.tokenizer, model.opening(prompt).tokens
+    if not prompt or model.chat is not None or model.spec.layout == "pairs":
+        return context, tokenizer.encode(text)
+    whole = tokenizer.encode(prompt + text)
+    if whole[: len(context)] == context:
+        return context, whole[len(context) :]
+    return context, tokenizer.encode(prompt[len(prompt.rstrip(" ")) :] + text)
+
+
+def text_parts(model: "Model", prompt: str, text: str) -> list[Continuation]:
+    """What `score` sums over. Where training filled each row with end tokens, they are scored too."""
+    spec, (context, wanted) = model.spec, _tokenized(model, prompt, text)
+    if spec.fills_rows:
+        wanted = wanted or [spec.tokenizer.eos_id]
+        wanted += [spec.tokenizer.eos_id] * (-(len(context) + len(wanted)) % spec.seq_len)
+    if len(context) + len(wanted) > spec.seq_len:
+        model.warn(f"A text outgrows the window of {model.path} ({spec.seq_len} tokens), so it is scored in parts.")
+    # The first part leaves room for the prompt, or for half a window of it.
+    room = max(spec.seq_len - len(context), (spec.seq_len + 1) // 2)
+    return in_windows(model, context, wanted[:room]) + in_windows(model, context + wanted[:room], wanted[room:])

@@ -1,0 +1,127 @@
+"""What a reveal rule is: it says which positions need the head in a step, and what becomes of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ccdd.common.errors import require
+from ccdd.diffusion.noise import Noise
+from ccdd.diffusion.process import Process
+from ccdd.diffusion.tokens import TokenProcess
+from ccdd.sampling.settings import Sampler
+
+# (the model's probabilities [n, V], the probability of each drawn token [n]) → a score [n]; the highest go first
+Score = Callable[[Tensor, Tensor], Tensor]
+
+
+class Draws(NamedTuple):
+    """Each is [B, L]. Outside the candidates, `tokens` are unchanged and the others are 0."""
+
+    tokens: Tensor
+    confidence: Tensor  # the model's probability of the drawn token, before temperature and truncation
+    current: Tensor  # the sampling probability of the token that stands there now
+    odds: Tensor  # the model's probability of that token, over `confidence`
+    score: Tensor
+
+
+@dataclass(frozen=True)
+class Move:
+    """Step `index` of `steps`, planned to go from token clock `m_t` to `m_s` (scalars)."""
+
+    tokens: Tensor  # [B, L]
+    free: Tensor  # [B, L] bool: not given by a prompt or template
+    process: TokenProcess
+    m_t: Tensor
+    m_s: Tensor
+    noise: Noise
+    index: int
+    steps: int
+
+    @property
+    def masked(self) -> Tensor:
+        return self.free & (self.tokens == self.process.mask_id)
+
+    def uniform(self, name: str) -> Tensor:
+        """[B, L] random numbers that follow from the seed, the sample, the step and `name`, whatever the batch."""
+        return self.noise.uniform(name, self.tokens.shape[1], dtype=torch.float64)
+
+
+class RevealRule(ABC):
+    """A subclass is registered under its name, and made anew for each batch. Its attributes say what it can do."""
+
+    # `schedule` follows the model's token clock over `time_grid`, and `even` takes equal steps on that clock. Under
+    # `own`, the network is told the share of each sample that is really masked, and sampling ends with the last mask.
+    pace: Literal["schedule", "even", "own"] = "schedule"
+    adaptive = False  # it chooses its number of passes, and `steps` is only a limit
+    final = True  # a revealed token is never changed, so a sample without masks is finished
+    options: tuple[str, ...] = ()  # which of the sampler's RULE_OPTIONS it reads
+    score: Score | None = None  # gives `Draws.score`
+    scores_after_temperature = False  # and after truncation
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+
+    @property
+    def random_order(self) -> bool:
+        """Whether the seed decides which positions it reveals, even at temperature 0."""
+        return self.score is None
+
+    def for_process(self, process: Process) -> "RevealRule":
+        """The rule to follow under this process, or an error if there is none."""
+        require(
+            process.tokens.masks_only and not process.schedule.latents_only,
+            f"reveal={self.sampler.reveal} orders the removal of masks, which is not how this model denoises. "
+            "Use reveal=ancestral.",
+        )
+        return self
+
+    def clocks(self, scheduled: Tensor) -> Tensor:
+        """The token clock [steps + 1] to follow, given the schedule's."""
+        return scheduled if self.pace == "schedule" else torch.linspace(1, 0, len(scheduled)).to(scheduled)
+
+    @abstractmethod
+    def candidates(self, move: Move) -> Tensor:
+        """[B, L] bool: where to apply the head. Chosen before the network runs."""
+
+    def update(self, move: Move, candidates: Tensor, draws: Draws) -> Tensor:
+        """The tokens [B, L] after the step. By default every candidate keeps its draw."""
+        return draws.tokens
+
+
+class RankedRule(RevealRule):
+    """Leaves the share m_s of the free positions masked. The highest scores go first, and ties at random.
+
+    If it reads `block_size`, the free positions are finished block by block, from the left.
+    """
+
+    def count(self, move: Move) -> Tensor:
+        """[B]: how many tokens this step reveals."""
+        return move.masked.sum(1) - (move.free.sum(1) * move.m_s).round().long()
+
+    def _blocks(self, move: Move) -> Tensor:
+        if "block_size" not in self.options:
+            return torch.zeros_like(move.tokens)
+        return (move.free.cumsum(1) - 1) // self.sampler.block_size
+
+    def best(self, move: Move, count: Tensor, scores: Tensor | None = None) -> Tensor:
+        """[B, L] bool: the `count` [B] masks that go first under `scores` [B, L]."""
+        masked, order = move.masked, move.uniform("reveal").argsort(1)
+        for key in ([] if scores is None else [-scores]) + [self._blocks(move).masked_fill(~masked, masked.shape[1])]:
+            order = order.gather(1, key.gather(1, order).argsort(dim=1, stable=True))
+        return order.argsort(1) < count[:, None]
+
+    def candidates(self, move: Move) -> Tensor:
+        chosen = self.best(move, self.count(move))
+        if self.score is None:
+            return chosen
+        blocks = self._blocks(move)
+        return move.masked & (blocks <= blocks.masked_fill(~chosen, -1).amax(1, keepdim=True))
+
+    def update(self, move: Move, candidates: Tensor, draws: Draws) -> Tensor:
+        if self.score is None:
+            return draws.tokens
+        return draws.tokens.where(self.best(move, self.count(move), draws.score), move.tokens)

@@ -1,0 +1,51 @@
+import json
+import subprocess
+import sys
+
+import ccdd
+from ccdd.commands.config import read_settings
+from ccdd.commands.outputs import output_folder
+from tests.support.runs import ROOT
+
+MISTAKES = {
+    "sample reveal=best": "Choose from ancestral",
+    "sample reveal=threshold threshold=90": "from 0 to 1",
+    "sample device=tpu": "not a device",
+    "sample length=4 new_tokens=4": "exclude each other",
+    "sample prompt_file=/no/such/prompts.txt": "/no/such/prompts.txt",
+    "sample checkpoint=/no/such/run": "no checkpoint at /no/such/run",
+    "export weights=best": "weights is 'best'",
+    "export checkpoint=/no/such/run": "no checkpoint at /no/such/run",
+}
+REFUSE_EACH = """
+import contextlib, io, json, sys
+from ccdd.commands.main import main
+for command, *options in map(str.split, sys.argv[1:]):
+    with contextlib.redirect_stderr(io.StringIO()) as message:
+        status = main([command, "checkpoint=tests/formats/export1", *options])
+    print(json.dumps([status, message.getvalue(), "torch" in sys.modules]))
+"""
+
+
+def test_a_bad_value_is_refused_before_torch_is_imported():
+    command = [sys.executable, "-c", REFUSE_EACH, *MISTAKES]
+    lines = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout.splitlines()
+    for (options, named), (status, message, imported) in zip(MISTAKES.items(), map(json.loads, lines), strict=True):
+        assert (status, imported) == (1, False) and named in message, (options, message)
+
+
+def test_a_sweep_of_the_first_release_is_found_in_its_default_folder():
+    def name(*options):
+        return output_folder(read_settings("evaluate", ["checkpoint=runs/a", "task=sweep", *options]), "sweep").name
+
+    assert name() == "sweep-a4fe35" != name("threshold=0.5")
+
+
+def test_a_trajectory_grows_in_proportion_to_the_length(trained):
+    def values(item):
+        return sum(map(values, item)) if isinstance(item, list | tuple) else 1
+
+    model = ccdd.load(trained)
+    canvases = (model.canvases(1, length=length) for length in (16, 160))
+    short, long = (values(model.sample(canvas, model.sampler(steps=2), 0, 1, 1)[0].frames) for canvas in canvases)
+    assert 16 < short < long < 11 * short
