@@ -3,12 +3,12 @@ defaults:
   - task: perplexity
   - data: null
 
-checkpoint: null  # a run folder, a .ckpt file, a model's folder, a hub id, or a list; without `data`, each has its own
+checkpoint: null  # a run folder, a .ckpt file, a model's folder, a hub id, a pattern such as runs/study/*, or a list
 weights: auto  # ema, raw, or auto (ema if there is one)
 encoder:
   name: null  # where the checkpoint's encoder is now, if it has moved
 seq_len: null  # tokens in a row, for an outside model (null: its window, up to 1,024) or task=speed (null: 128)
-seed: 0
+seed: 0  # of the noise, which every checkpoint shares
 batch_size: 32  # changes no figure, beyond rounding
 device: auto
 precision: auto  # auto (bf16-mixed where the GPU has it), bf16-mixed or 32-true

@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 
 from ccdd.commands.config import read_settings
 from ccdd.commands.outputs import ModelOptions, output_folder, split_sampler
+from ccdd.commands.patterns import expand_patterns
 from ccdd.common.errors import require
 from ccdd.common.options import validated
 from ccdd.common.registry import lookup
@@ -49,12 +50,13 @@ def _untrained(task: SpeedSettings, seq_len: int | None) -> list[tuple[str, Any]
 def run(config: dict[str, Any], chosen: list[str]) -> None:
     """A task is a registered function of (job, settings), whose annotation of `settings` checks its options."""
     require(
-        config["checkpoint"] or config["task"]["name"] == "speed",
-        "Say what to evaluate: checkpoint=<run folder, file or hub id>, or a list of them.",
+        config["checkpoint"] or config["task"].get("name") == "speed",
+        "Say what to evaluate: checkpoint=<run folder, file or hub id>, a list of them, or 'checkpoint=runs/study/*'.",
     )
     sampler, others = split_sampler(config)
     options = dict(others.pop("task"))
-    name = options.pop("name")
+    name = options.pop("name", None)
+    require(name, "The task's config file gives no name. Add a line `name: <the name that it is registered under>`.")
     if sampler:  # a task that samples has these options at the top level, as `ccdd sample` does
         options |= {"sampler": sampler} | {key: others.pop(key) for key in ("seeds", "num_samples") if key in others}
     settings = validated(Settings, others)
@@ -62,9 +64,10 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     data, folder = settings.data and make_source(settings.data).settings(), output_folder(config, name)
     if name == "speed" and not settings.checkpoint:
         task_settings = replace(task_settings, specs=_untrained(task_settings, settings.seq_len))
-    names = [settings.checkpoint] if isinstance(settings.checkpoint, str) else settings.checkpoint or []
+    names = expand_patterns(axis(settings.checkpoint, "checkpoint")) if settings.checkpoint else []
 
-    from ccdd.evaluation.job import Job, write_results
+    from ccdd.commands.comparison import compare_runs
+    from ccdd.evaluation.job import Job, json_values, write_results
     from ccdd.models.location import locate
 
     job = Job(
@@ -79,4 +82,9 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         cache=cache_root(settings.cache_dir),
         folder=folder,
     )
-    log.info(f"Wrote {write_results(job, config, lookup('task', name)(job, task_settings))}")
+    runs = json_values(lookup("task", name)(job, task_settings))
+    require(
+        isinstance(runs, list) and all(isinstance(run, dict) for run in runs),
+        f"The task {name!r} must return a list of dictionaries, one for each checkpoint.",
+    )
+    log.info(f"Wrote {write_results(job, config, runs, compare_runs(job, name, runs))}")

@@ -5,10 +5,10 @@ import logging
 import math
 import platform
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,20 @@ NO_DATA = "{} has no data of its own. Give some, such as data=text data.valid=FI
 Run = dict[str, Any]  # one checkpoint's entry in results.json
 
 
+class Provenance(NamedTuple):
+    """What a comparison needs to know of a model after its weights are gone."""
+
+    config: dict[str, Any]  # the options of `ccdd train`, if it was trained with them
+    step: int | None
+    weights: str
+    tokenizer: str  # a hash of its vocabulary
+    valid_key: str | None  # a hash of its held-out tokens
+
+    @classmethod
+    def of(cls, model: LanguageModel) -> "Provenance":
+        return cls(model.config, model.step, model.weights, model.spec.tokenizer.fingerprint, model.opened.valid_key)
+
+
 @dataclass(frozen=True)
 class Job:
     checkpoints: dict[str, Location]  # by the name that the user gave
@@ -43,6 +57,7 @@ class Job:
     batch_size: int
     cache: Path
     folder: Path
+    _provenances: dict[str, Provenance] = field(default_factory=dict)  # of the models opened so far
 
     @property
     def device(self) -> torch.device:
@@ -52,9 +67,16 @@ class Job:
         """One at a time, each with the start of its entry."""
         for name, origin in self.checkpoints.items():
             model = LanguageModel(origin, self.loading, self.chat)
+            self._provenances[name] = Provenance.of(model)
             entry = {"checkpoint": name, "model": model.spec.name, "step": model.step, "weights": model.weights}
             yield model, entry | ({"chat": bool(model.chat)} if model.spec.is_outside else {})
             vars(model).clear()  # the caller still holds it, and the next one needs its memory
+
+    def provenance(self, name: str) -> Provenance:
+        """Opens the model only if the task has not."""
+        return self._provenances.get(name) or Provenance.of(
+            LanguageModel(self.checkpoints[name], self.loading, self.chat)
+        )
 
     def require_text(self) -> None:
         """Before any weights are fetched."""
@@ -101,16 +123,17 @@ def fresh_path(path: Path) -> Path:
     return path
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN, so a figure that does not exist is null."""
+def json_values(value: Any) -> Any:
+    """Arrays and tensors become lists and numbers. JSON has no NaN, so a figure that does not exist is null."""
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: json_values(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [json_values(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_results(job: Job, config: dict[str, Any], runs: list[Run]) -> Path:
+def write_results(job: Job, config: dict[str, Any], runs: list[Run], comparison: dict[str, Any] | None) -> Path:
     packages = {name: version(name) for name in ("torch", "lightning", "transformers", "tokenizers")}
     results = {
         **(runs[0] if len(runs) == 1 else {}),
@@ -122,7 +145,8 @@ def write_results(job: Job, config: dict[str, Any], runs: list[Run]) -> Path:
         "settings": config,
         "versions": {"ccdd": __version__, "python": platform.python_version(), **packages},
         "runs": runs,
+        **({"comparison": comparison} if comparison else {}),
     }
     path = job.new_file("results.json")
-    write_text(path, json.dumps(_finite(results), indent=2, ensure_ascii=False) + "\n")
+    write_text(path, json.dumps(json_values(results), indent=2, ensure_ascii=False) + "\n")
     return path

@@ -3,7 +3,7 @@
 Each task's file in configs/task says what its options mean.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_type_hints
 
@@ -156,7 +156,7 @@ def settings_class(task: str) -> type:
         return BUILT_IN[task]
     hints = get_type_hints(lookup("task", task, "task.name"))
     require(
-        "settings" in hints,
+        is_dataclass(hints.get("settings")),
         f"The task {task!r} must be a function of (job, settings), with `settings` annotated by a dataclass.",
     )
     return hints["settings"]

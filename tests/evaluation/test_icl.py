@@ -19,7 +19,7 @@ from ccdd.evaluation.icl.direction import DirectionalDeviationRatio
 from ccdd.evaluation.icl.generated import SHAPES, abstract_tasks, coordinate_task
 from ccdd.evaluation.icl.prompts import Condition, Example, build_prompt, is_one_token
 from ccdd.evaluation.icl.report import _caution
-from ccdd.evaluation.icl.task import Settings
+from ccdd.evaluation.settings import IclTaskSettings
 from tests.support.runs import assert_same_state, evaluate, refusal, train
 
 SMALL = ("task=icl", "task.binary=words", "task.examples=8", "task.points=4", "task.seeds=1", "task.limit=16")
@@ -28,7 +28,7 @@ FEW_SHOT = ("data=few_shot", "data.train_size=30", "data.valid_size=3", "seq_len
 
 def settings(*options):
     values = read_settings("evaluate", [*SMALL, *options])["task"]
-    return validated(Settings, {key: value for key, value in values.items() if key != "name"})
+    return validated(IclTaskSettings, {key: value for key, value in values.items() if key != "name"})
 
 
 def scripted(llada, monkeypatch, experiment, script):

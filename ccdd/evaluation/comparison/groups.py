@@ -1,0 +1,108 @@
+"""Which runs differ only in their seed, and in which settings the groups of them differ."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One evaluated checkpoint."""
+
+    checkpoint: str
+    seed: int | None  # of its training; None if that is not known, as for an outside model
+    step: int | None
+    settings: dict[str, Any]  # by dotted key: all that shaped it, but for the seed
+    figures: dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    settings: dict[str, Any]  # those in which the groups differ
+    members: list[Member]
+
+
+def shown(value: Any) -> str:
+    """A setting's value, as it is written on the command line."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _without_repeats(members: list[Member]) -> list[Member]:
+    """A copy of a checkpoint is no further evidence."""
+    kept: dict[tuple[int | None, int | None], Member] = {}
+    for member in members:
+        first = kept.setdefault((member.seed, member.step), member)
+        if first is not member:
+            log.warning(
+                f"{member.checkpoint} has the settings, seed and step of {first.checkpoint}, so it counts once."
+            )
+    return list(kept.values())
+
+
+def _given_settings(member: Member) -> dict[str, Any]:
+    """A setting that is null equals one that is absent."""
+    return {key: value for key, value in member.settings.items() if value is not None}
+
+
+def _partition(members: Sequence[Member]) -> list[list[Member]]:
+    """Seeds may stop at different steps. But where one seed is there at several, each step is a group."""
+    alike: dict[str, list[Member]] = defaultdict(list)  # by the name of the first
+    for member in members:
+        same = (
+            one
+            for one in members
+            if None not in (one.seed, member.seed) and _given_settings(one) == _given_settings(member)
+        )
+        alike[next(same, member).checkpoint].append(member)
+    parts = []
+    for part in map(_without_repeats, alike.values()):
+        if len({member.seed for member in part}) == len(part):
+            parts.append(part)
+        else:
+            steps = dict.fromkeys(member.step for member in part)
+            parts += [[member for member in part if member.step == step] for step in steps]
+    return parts
+
+
+def _described(part: list[Member]) -> dict[str, Any]:
+    steps = sorted({member.step for member in part if member.step is not None})
+    if len(steps) > 1:
+        listed = ", ".join(f"{member.checkpoint} at {member.step}" for member in part)
+        log.warning(f"These seeds are averaged, but were saved at different steps: {listed}. Has each finished?")
+        return part[0].settings | {"step": f"{steps[0]} to {steps[-1]}"}
+    return part[0].settings | ({"step": steps[0]} if steps else {})
+
+
+def _naming_keys(settings: list[dict[str, Any]], keys: list[str]) -> list[str]:
+    """Few settings that tell every group from the others. The model's name is preferred."""
+
+    def distinct(chosen: list[str]) -> int:
+        return len({tuple(shown(one.get(key)) for key in chosen) for one in settings})
+
+    chosen = ["model.name"] if "model.name" in keys else []
+    while distinct(chosen) < distinct(keys):
+        chosen.append(max(keys, key=lambda key: distinct([*chosen, key])))
+    return chosen
+
+
+def group_by_settings(members: Sequence[Member]) -> list[Group]:
+    """In the order of each group's first member."""
+    parts = _partition(members)
+    settings = [_described(part) for part in parts]
+    trained = [one for one, part in zip(settings, parts, strict=True) if part[0].seed is not None]
+    every = dict.fromkeys(key for one in trained for key in one)
+    keys = [key for key in every if any(one.get(key) != trained[0].get(key) for one in trained)]
+    naming = _naming_keys(trained, keys) or ["model.name"]
+    groups: list[Group] = []
+    for one, part in zip(settings, parts, strict=True):
+        name = " ".join(f"{key.removesuffix('.name')}={shown(one.get(key))}" for key in naming)
+        nameless = part[0].seed is None or name in (group.name for group in groups)
+        differing = {key: one[key] for key in keys if key in one}
+        groups.append(Group(part[0].checkpoint if nameless else name, differing, part))
+    return groups
