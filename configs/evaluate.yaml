@@ -17,3 +17,4 @@ device_map: null  # outside models: auto spreads one over the GPUs
 quantize: null  # outside models: int4 or int8, through Quanto
 output_dir: null  # null is outputs/<task>-<hash of the settings>
 cache_dir: null  # null is $CCDD_CACHE, or ~/.cache/ccdd
+plugins: []  # modules to import first, which register parts of your own

@@ -17,6 +17,7 @@ chat: auto  # an outside model's chat template: true, false, or auto (when its n
 device_map: null  # outside models: auto spreads one over the GPUs
 quantize: null  # outside models: int4 or int8, through Quanto
 output_dir: null  # null is outputs/sample-<hash of the settings>
+plugins: []  # modules to import first, which register parts of your own
 
 # For these, null is the checkpoint's own setting.
 steps: null  # under reveal=threshold or entropy_bound, a limit; without it they have none

@@ -20,6 +20,8 @@ dry_run: false  # check the config and data and print the costs, without trainin
 allow_changes: false  # resume although the optimizer or the loss has other settings
 cache_dir: null  # for tokens and latents; null is $CCDD_CACHE, or ~/.cache/ccdd
 workers: null  # threads that tokenize; null is one for each core
+plugins: []  # modules to import first, which register parts of your own
+callbacks: {}  # Lightning callbacks of your own: +callbacks.NAME._target_=CLASS +callbacks.NAME.ARGUMENT=VALUE
 
 log_every: 20
 validate_every: 500
@@ -127,7 +129,7 @@ icl:  # in-context learning during training, with as many examples as fit; `task
   label_column: label
   labels: null
 
-trainer:
+trainer:  # Lightning's own arguments take a plus, as in +trainer.max_time=00:04:00:00
   accelerator: auto  # auto, cpu or cuda
   devices: auto  # on each node: a number, a list of GPUs, or auto (all GPUs, or one CPU process)
   num_nodes: 1
@@ -137,3 +139,4 @@ trainer:
   activation_checkpointing: false
   experts: auto  # moedit: split, grouped or dense; the same result, and task=speed tells which is fastest
   peak_tflops: null  # one device's peak rate, for MFU; null looks it up or measures it
+  background_checkpoints: auto  # train on while a copy is written; auto is on for GPUs

@@ -1,4 +1,4 @@
-"""When checkpoints are written: at intervals, at a new best, at milestones, and when the job is told to stop."""
+"""When checkpoints are written: at intervals, at a new best, at milestones, and before training stops."""
 
 import math
 import signal
@@ -9,14 +9,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins.io import CheckpointIO
 
+from ccdd.callbacks.checkpoint_io import AtomicIO
 from ccdd.callbacks.csv_logger import HistoryLogger
-from ccdd.common.errors import UserError
+from ccdd.callbacks.ending import is_last_step
+from ccdd.common.errors import UserError, require
 from ccdd.common.storage import set_aside
-from ccdd.models.checkpoint import BEST, FOLDER, LAST, write_checkpoint
+from ccdd.data.read_ahead import ReadAhead
+from ccdd.models.checkpoint import BEST, FOLDER, LAST
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
 
 class Stopped(Exception):
@@ -27,30 +29,12 @@ class Stopped(Exception):
         self.exit_code = 128 + number
 
 
-class AtomicIO(CheckpointIO):
-    """Runs on rank 0. It keeps a failure for `Checkpoints` to tell all ranks, which are waiting at a barrier."""
-
-    def __init__(self, rotate: bool) -> None:
-        self.rotate = rotate  # false while the last checkpoint is damaged, and must not replace the one before it
-        self.copies: list[Path] = []
-        self.failure: str | None = None
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        try:
-            write_checkpoint(checkpoint, Path(path), self.copies, self.rotate)
-            self.rotate = True
-        except OSError as error:
-            self.failure = error.strerror or str(error)
-
-    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
-        return torch.load(path, map_location="cpu", weights_only=True)
-
-    def remove_checkpoint(self, path: Any) -> None:
-        Path(path).unlink(missing_ok=True)
+class StoppedByError(UserError):
+    """Raised on all ranks together, with the same message."""
 
 
 class Checkpoints(Callback):
-    """Must come after the EMA callback, so that the raw weights are back in place when it saves."""
+    """Must come last: the EMA callback has then put the raw weights back, and any other has asked to stop."""
 
     def __init__(
         self, folder: Path, io: AtomicIO, every: int, milestone_every: int | None, monitor: str, validation_key: str
@@ -60,25 +44,38 @@ class Checkpoints(Callback):
         self.monitor, self.validation_key, self.best = monitor, validation_key, math.inf
         self.new_contest = False  # the best file, if there is one, won under other rules
         self.saved_step = self.signal = 0
+        self.writing_step: int | None = None  # of the checkpoint that is not yet known to be on disk
         self.handlers: dict[int, Any] = {}
         self.group: Any = None
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.saved_step = trainer.global_step
-        if self.new_contest and trainer.is_global_zero:
-            set_aside(self.folder / BEST)
         if trainer.world_size > 1:
             self.group = dist.new_group(backend="gloo")  # ranks agree to stop on the CPU, without stalling a GPU
+        require(
+            len(set(self._from_all_ranks(trainer.global_step))) == 1,
+            f"The ranks found different checkpoints in {self.folder}. Put output_dir on a file system that all nodes "
+            "see, and run the command again.",
+        )
+        if self.new_contest and trainer.is_global_zero:
+            set_aside(self.folder / BEST)
         if threading.current_thread() is threading.main_thread():
             # These replace Lightning's, under which a rank can leave before the others have heard of the signal.
             self.handlers = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._wait_for_write(trainer)
+        if self.saved_step != trainer.global_step:  # it was stopped in a way that no step could see
+            self._save(trainer, [])
+            self._wait_for_write(trainer)
+        self._restore_handlers()
+
+    def _restore_handlers(self) -> None:
         for number, handler in self.handlers.items():
             signal.signal(number, handler)
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        self.on_train_end(trainer, pl_module)
+        self._restore_handlers()
 
     def _on_signal(self, number: int, frame: Any) -> None:
         if self.signal == number == signal.SIGINT:  # a second Ctrl-C does not wait
@@ -87,8 +84,7 @@ class Checkpoints(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         trainer.datamodule.consumed(batch)  # type: ignore[attr-defined]
-        step = trainer.global_step
-        validates = step % (trainer.val_check_interval or 1) == 0 or step == trainer.max_steps
+        validates = trainer.global_step % (trainer.val_check_interval or 1) == 0 or is_last_step(trainer)
         if not validates:  # otherwise the checkpoint waits for the score
             self._finish_step(trainer, [])
 
@@ -99,30 +95,62 @@ class Checkpoints(Callback):
         self._finish_step(trainer, [self.folder / BEST] if improved else [])
 
     def _finish_step(self, trainer: Trainer, copies: list[Path]) -> None:
-        step, received = trainer.global_step, torch.tensor(int(self.signal))
+        step, last, batches = trainer.global_step, is_last_step(trainer), trainer.train_dataloader
+        # A rank that cannot read its next batch must say so now, before the others wait for its gradients.
+        data_error = batches.next_error() if isinstance(batches, ReadAhead) and not last else None
+        news = torch.tensor([int(self.signal), int(data_error is not None), int(self.io.has_failed())])
         if self.group is not None:
-            dist.all_reduce(received, dist.ReduceOp.MAX, self.group)
+            dist.all_reduce(news, dist.ReduceOp.MAX, self.group)
+        received, unreadable, write_failed = news.tolist()
         if self.milestone_every and step % self.milestone_every == 0:
             copies.append(self.folder / f"step-{step:07d}.ckpt")
         for logger in trainer.loggers:
             if isinstance(logger, HistoryLogger):
                 logger.flush()
-        if copies or received or step % self.every == 0 or step == trainer.max_steps:
+        stops = last or received or unreadable or write_failed
+        if stops or copies or step % self.every == 0:
             self._save(trainer, copies)
-        if received and step != trainer.max_steps:
-            raise Stopped(int(received), step)
+        if stops or not self.io.background:
+            self._wait_for_write(trainer)
+        if received and not last:
+            raise Stopped(received, step)
+        if unreadable:
+            self._raise_data_error(data_error, step)
+
+    def _from_all_ranks(self, value: Any) -> list[Any]:
+        if self.group is None:
+            return [value]
+        values = [None] * dist.get_world_size(self.group)
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+    def _raise_data_error(self, error: Exception | None, step: int) -> None:
+        message = str(error) if isinstance(error, UserError) else f"The training data cannot be read: {error!s:.300}"
+        cause = next(filter(None, self._from_all_ranks(None if error is None else message)))
+        if error is not None and not isinstance(error, UserError | OSError):
+            error.add_note(f"Step {step} is saved.")
+            raise error  # a fault in the code, for which the traceback is wanted
+        raise StoppedByError(f"{cause}\nStep {step} is saved, and the run resumes from there.") from error
 
     def _save(self, trainer: Trainer, copies: list[Path]) -> None:
+        self._wait_for_write(trainer)  # one at a time, so that they reach the disk in order
         self.io.copies = copies
-        trainer.save_checkpoint(self.folder / LAST, weights_only=False)  # here that means: with the optimizer
-        failure = trainer.strategy.broadcast(self.io.failure)
+        # Here weights_only=False means: with the optimizer.
+        trainer.save_checkpoint(self.folder / LAST, weights_only=False)
+        self.writing_step = trainer.global_step
+
+    def _wait_for_write(self, trainer: Trainer) -> None:
+        if self.writing_step is None:
+            return
+        step, self.writing_step = self.writing_step, None
+        failure = trainer.strategy.broadcast(self.io.wait())
         if failure is not None:
             kept = f"The checkpoint of step {self.saved_step} is intact. " if self.saved_step else ""
-            raise UserError(
-                f"The checkpoint of step {trainer.global_step} could not be written to {self.folder}: {failure}.\n"
+            raise StoppedByError(
+                f"The checkpoint of step {step} could not be written to {self.folder}: {failure}.\n"
                 f"{kept}Make room or fix the folder, then run the same command to resume."
             )
-        self.saved_step = trainer.global_step
+        self.saved_step = step
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "monitor": self.monitor, "yardstick": self.validation_key}

@@ -9,12 +9,14 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from tqdm.auto import tqdm
 
+from ccdd.common.errors import UserError, first_line
 from ccdd.common.history import read_history
 from ccdd.evaluation.plots import LIKELIHOODS, plot_losses
 from ccdd.evaluation.tables import with_error
 
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_PLOTS = 120
+PLOT = "loss.png"
 
 
 class Progress(Callback):
@@ -62,5 +64,9 @@ class Progress(Callback):
 
     def _plot(self, trainer: Trainer) -> None:
         self.plotted = time.monotonic()
-        if trainer.is_global_zero:
-            plot_losses(read_history(self.folder), self.folder / "loss.png")
+        if not trainer.is_global_zero:
+            return
+        try:
+            plot_losses(read_history(self.folder), self.folder / PLOT)
+        except (UserError, OSError, ValueError) as error:  # training is worth more than its plot
+            log.warning(f"{self.folder / PLOT} was not drawn: {first_line(error)}")

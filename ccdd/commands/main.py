@@ -1,13 +1,11 @@
 """The `ccdd` command. Nothing heavy is imported until the options have been read."""
 
 import argparse
-import importlib
-import logging
 import re
 import sys
 
 from ccdd import __version__
-from ccdd.common.errors import UserError
+from ccdd.commands.console import exit_status, log_to_console
 
 COMMANDS = {
     "train": "Train a model, or resume or fine-tune one.",
@@ -17,24 +15,18 @@ COMMANDS = {
 }
 
 
-class _Console(logging.Handler):
-    """Prints above any progress bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm.auto import tqdm
-
-        tqdm.write(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), sys.stderr)
-
-
-def _help(command: str, options: list[str]) -> str:
+def _help(command: str, options: list[str], folder: str | None) -> str:
     from ccdd.commands.config import CONFIGS, group_options
 
     text = (CONFIGS / f"{command}.yaml").read_text(encoding="utf-8")
     defaults, _, own = text.partition("\n\n")
     groups = re.findall(r"^  - (\w+): (\w+)", defaults, re.MULTILINE)
-    lines = [f"  {group}={default}  ({', '.join(group_options(group))})" for group, default in groups]
-    usage = f"usage: ccdd {command} [--cfg] [--config-dir FOLDER] name=value ...\n\n{COMMANDS[command]}"
-    flags = "--cfg prints the composed settings and stops. --help after a group's choice also explains its options."
+    lines = [f"  {group}={default}  ({', '.join(group_options(group, folder))})" for group, default in groups]
+    usage = f"usage: ccdd {command} [-m] [--cfg] [--config-dir FOLDER] name=value ...\n\n{COMMANDS[command]}"
+    flags = (
+        "-m runs the command for every combination of values such as seed=1,2,3, each in a folder inside output_dir.\n"
+        "--cfg prints the composed settings and stops. --help after a group's choice also explains its options."
+    )
     files = {
         option: CONFIGS / f"{option.replace('=', '/', 1)}.yaml"
         for option in options
@@ -49,25 +41,32 @@ def _run(command: str, arguments: list[str]) -> None:
     import yaml
 
     from ccdd.commands.config import read_settings
+    from ccdd.commands.jobs import Job
 
     parser = argparse.ArgumentParser(f"ccdd {command}", add_help=False, allow_abbrev=False)
     parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("--cfg", action="store_true")
-    parser.add_argument("--config-dir")
+    parser.add_argument("-cd", "--config-dir")
     flags, options = parser.parse_known_args(arguments)
     if flags.cfg and "job" in options:  # Hydra's own spelling is `--cfg job`
         options.remove("job")
     if flags.help:
-        print(_help(command, options))
+        print(_help(command, options, flags.config_dir))
         return
-    config = read_settings(command, options, flags.config_dir)
+    log_to_console()
+    if flags.multirun:
+        from ccdd.commands.multirun import plan_sweep
+
+        sweep = plan_sweep(command, options, flags.config_dir)
+        jobs, run = sweep.jobs, sweep.run
+    else:
+        job = Job(command, options, flags.config_dir, read_settings(command, options, flags.config_dir))
+        jobs, run = [job], job.run
     if flags.cfg:
-        print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
-        return
-    logger = logging.getLogger("ccdd")
-    logger.handlers, logger.propagate = [_Console()], False
-    logger.setLevel(logging.INFO)
-    importlib.import_module(f"ccdd.commands.{command}").run(config, [option.partition("=")[0] for option in options])
+        print(yaml.safe_dump_all([job.config for job in jobs], sort_keys=False, allow_unicode=True), end="")
+    else:
+        run()
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -86,26 +85,6 @@ def main(arguments: list[str] | None = None) -> int:
         )
         return 0 if asked else 2
     try:
-        _run(command, rest)
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        return 141
-    except OSError as error:
-        if error.errno is None:
-            raise
-        where = f": {error.filename}" if error.filename else ""
-        print(
-            f"Error: {error.strerror}{where}\nCheck the path, its permissions and the free disk space.", file=sys.stderr
-        )
-        return 1
+        return exit_status(command, lambda: _run(command, rest))
     except KeyboardInterrupt:
         return 130
-    except RuntimeError as error:
-        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
-            raise
-        option = "micro_batch_size" if command == "train" else "batch_size"
-        print(f"Error: the device ran out of memory. Set a lower {option}.", file=sys.stderr)
-        return 1
-    return 0

@@ -1,122 +1,32 @@
-"""`ccdd train`."""
+"""`ccdd train`. The options are checked before torch is imported."""
 
-import logging
-import warnings
-from pathlib import Path
 from typing import Any
 
-from ccdd.callbacks.checkpoints import Stopped
 from ccdd.commands.config import read_settings
-from ccdd.common.devices import pick_device, process_device
-from ccdd.common.errors import require
+from ccdd.commands.targets import instantiated
 from ccdd.common.options import validated
-from ccdd.common.storage import fingerprint
-from ccdd.data.sources.build import make_source
-from ccdd.evaluation.tables import print_table
-from ccdd.models.checkpoint import FOLDER, LAST
-from ccdd.models.model import load
-from ccdd.models.spec import ModelSpec
-from ccdd.training import assemble
-from ccdd.training.changes import check_resume, identity, inherit
-from ccdd.training.dry_run import estimate
-from ccdd.training.folder import RunFolder, is_first_rank
+from ccdd.training.extensions import TARGET, check_extensions
 from ccdd.training.settings import TrainSettings
-from ccdd.training.start import start_from
-from ccdd.training.trainer import make_trainer, world_size
-
-log = logging.getLogger(__name__)
 
 
-def _quiet_libraries() -> None:
-    """Keep Lightning's banners, and its advice about what we do on purpose, out of the output."""
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    for message in (
-        "You're resuming from a checkpoint that ended",
-        "You have overridden `on_before_batch_transfer` in `LightningModule`",
-        ".*LeafSpec",
-        "GPU available but not used",
-    ):
-        warnings.filterwarnings("ignore", message)
-    if not is_first_rank():
-        logging.getLogger("ccdd").setLevel(logging.ERROR)
-
-
-def _default_folder(settings: TrainSettings, config: dict[str, Any]) -> Path:
-    name = f"{settings.model.name}-{settings.size.name}-{config['data']['kind']}-{fingerprint(identity(config))[:6]}"
-    return Path("runs", name)
+def checked_settings(config: dict[str, Any]) -> TrainSettings:
+    check_extensions(config)
+    return validated(TrainSettings, config)
 
 
 def run(config: dict[str, Any], chosen: list[str]) -> None:
     """`chosen` names the options that the command line sets."""
-    _quiet_libraries()
-    folder = RunFolder(Path(str(config["output_dir"])).expanduser()) if config["output_dir"] else None
-    parent = None
-    if config["checkpoint"] is not None and folder is not None and folder.stored:  # its parent may be gone by now
-        inherit(config, folder.stored["config"], read_settings("train", []), chosen)
-    elif config["checkpoint"] is not None:
-        parent = load(str(config["checkpoint"]), device="cpu")
-        require(
-            not parent.spec.is_outside,
-            f"{parent.path} is a transformers model. It can be sampled and evaluated here, but not trained.",
-        )
-        inherit(config, parent.config, read_settings("train", []), chosen)
-    source = make_source(config["data"])
-    config["data"] = source.settings()
-    for section in (config["encoder"], config["tokenizer"]):  # so that the checkpoint finds them from any folder
-        if isinstance(section["name"], str) and Path(section["name"]).expanduser().is_dir():
-            section["name"] = str(Path(section["name"]).expanduser().resolve())
-    settings = validated(TrainSettings, config)
-    settings.objective()  # checked before any data is read
-    for option, need in settings.idle_options().items():
-        if option in chosen:
-            log.warning(f"{option} does nothing here: it needs {need}.")
-    device = process_device(pick_device(settings.trainer.accelerator), settings.trainer.devices)
-    world_size(settings, device)
+    settings = checked_settings(config)
 
-    folder = folder or RunFolder(_default_folder(settings, config))
-    before = folder.earlier_config()
-    changes = [] if before is None else check_resume(before, config, str(folder.path))
-    earlier = ModelSpec.from_state(folder.stored["model"]) if folder.stored else parent.spec if parent else None
-    data = assemble.make_data(settings, source, earlier)
-    if before is not None:
-        check_resume(before, config, str(folder.path), folder.stored.get("data_key", data.key) == data.key)
-    if folder.step >= settings.max_steps and folder.last_is_intact:
-        log.info(f"{folder.path} has already trained for {folder.step} steps. Raise max_steps to go on.")
-        return
+    from lightning.pytorch import Callback
+    from lightning.pytorch.loggers import Logger
 
-    analyses = assemble.make_analyses(settings, source)
-    encoder = assemble.make_encoder(settings, data, earlier, device)
-    spec = assemble.make_spec(settings, data.tokenizer, source.layout, encoder, earlier)
-    assemble.choose_monitor(settings, spec, source)
-    module = assemble.make_module(
-        settings, spec, encoder, device, {"config": config, "data_key": data.key, "valid_key": data.valid.key}
-    )
-    if parent is not None and not folder.stored:
-        start_from(module.denoiser, parent)
-    del parent
-    cache = assemble.plan_cache(settings, data, encoder, device)
-    if settings.dry_run:
-        print_table(
-            f"Dry run of {folder.path}", ["", ""], list(estimate(settings, module, data, cache, device).items())
-        )
-        return
+    from ccdd.training.run import train
+    from ccdd.training.trainer import Additions
 
-    if folder.resume_from is not None:
-        log.info(f"Resuming {folder.path} from step {folder.step}.")
-    if changes:
-        log.info("\n".join(["These settings have changed:", *changes]))
-    count = sum(weight.numel() for weight in module.parameters())
-    log.info(f"Training {spec.name} ({count:,} parameters, {spec.tokenizer.vocab_size:,} tokens) in {folder.path}")
-    with folder.claimed():
-        module.run["run_id"] = folder.run_id()
-        trainer = make_trainer(settings, folder, module, data, device, cache, analyses)
-        if is_first_rank():
-            folder.write_config(config)
-        try:
-            trainer.fit(module, datamodule=data, ckpt_path=folder.resume_from, weights_only=True)
-        except Stopped as stop:
-            log.warning(str(stop))
-            # Lightning's launcher kills the first rank as soon as another exits with an error.
-            raise SystemExit(stop.exit_code if is_first_rank() else 0) from None
-    log.info(f"Saved {folder.path / FOLDER / LAST}")
+    named = {name: options for name, options in settings.callbacks.items() if options is not None}
+    callbacks = [instantiated(options, f"callbacks.{name}", Callback) for name, options in named.items()]
+    # `name: csv` is what the default logger leaves behind under +logger._target_=...
+    logger = {key: value for key, value in settings.logger.items() if (key, value) != ("name", "csv")}
+    loggers = [instantiated(logger, "logger", Logger)] if TARGET in logger else []  # type: ignore[type-abstract]
+    train(config, chosen, lambda: read_settings("train", []), Additions(callbacks, loggers))

@@ -16,6 +16,7 @@ from ccdd.data.corpus import Source
 from ccdd.data.loaders import EvaluationBatches, evaluation_batches, prefetched, training_batches
 from ccdd.data.order import rank_slots
 from ccdd.data.prepare import prepare
+from ccdd.data.read_ahead import ReadAhead
 from ccdd.data.sources.shards import ShardedSource
 from ccdd.data.store import Split
 from ccdd.data.stream import Stream, merge_positions
@@ -75,9 +76,9 @@ class TextDataModule(LightningDataModule):
             return self._text.sample(rows)
         return self._text.batch(np.arange(rows) * len(self._text) // rows)
 
-    def train_dataloader(self) -> EndlessBatches:
+    def train_dataloader(self) -> ReadAhead:
         rank_slots(self.batch_size, *self._ranks())
-        return EndlessBatches(self._training_batches)
+        return ReadAhead(EndlessBatches(self._training_batches))
 
     def val_dataloader(self) -> EvaluationBatches:
         return evaluation_batches(self.valid, self.eval_batch_size, self.valid_limit, *self._ranks())

@@ -2,41 +2,65 @@
 
 import logging
 import os
+import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
+from ccdd.callbacks import progress, samples
 from ccdd.common import history
 from ccdd.common.errors import UserError, require
-from ccdd.common.storage import set_aside, write_text
+from ccdd.common.locks import LockHeld, file_lock
+from ccdd.common.storage import remove_partial_files, set_aside, write_text
 from ccdd.models.checkpoint import BEST, FOLDER, LAST, PREVIOUS, DamagedCheckpoint, read_checkpoint
-from ccdd.training.changes import UNRECORDED, differences
+from ccdd.training.changes import UNRECORDED
+from ccdd.training.launch import is_first_rank
 
 log = logging.getLogger(__name__)
-CONFIG = "config.yaml"
+CONFIG, LOCK, RUN_ID = "config.yaml", ".lock", ".run_id"
+SIDE_FILES = (history.FILE, progress.PLOT, samples.FILE)  # training writes to them, and does not depend on them
 
 
-def is_first_rank() -> bool:
-    """Known from the environment before any process group exists, under torchrun, SLURM and Lightning's launcher."""
-    if "RANK" in os.environ:
-        return os.environ["RANK"] == "0"
-    return all(os.environ.get(name, "0") == "0" for name in ("SLURM_PROCID", "LOCAL_RANK", "NODE_RANK"))
+def _require_folder(path: Path) -> None:
+    require(path.is_dir() or not path.exists(), f"output_dir={path} is a file. Give a folder.")
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Keeps other commands out of a run's folder. If this makes the folder and nothing is written, it is removed."""
+    _require_folder(path)
+    made = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as lock:
+        try:
+            lock.enter_context(file_lock(path / LOCK, wait=False))
+        except LockHeld:
+            raise UserError(f"Another process is training in {path}. Stop it, or choose another output_dir.") from None
+        try:
+            yield
+        finally:
+            if made and all(file.name.startswith(LOCK) for file in path.glob("*")):
+                (path / LOCK).unlink(missing_ok=True)
+                lock.close()
+                with suppress(OSError):  # another command has written there meanwhile
+                    for folder in made:
+                        folder.rmdir()
 
 
 class RunFolder:
-    """Looks without writing, so that every rank finds the same state and a refused command leaves no trace."""
+    """What a folder holds. A command that will write there claims it first, so that this stays true."""
 
     def __init__(self, path: Path) -> None:
-        require(path.is_dir() or not path.exists(), f"output_dir={path} is a file. Give a folder.")
+        _require_folder(path)
         self.path = path
         self.resume_from: Path | None = None
         self.step = 0
         self.stored: dict[str, Any] = {}  # the `ccdd` entry of the checkpoint to resume from
+        self.callback_states: dict[str, Any] = {}
         self._find_checkpoint()
 
     def _find_checkpoint(self) -> None:
@@ -50,6 +74,7 @@ class RunFolder:
                 damaged.append(str(file))
                 continue
             self.resume_from, self.step, self.stored = file, contents["global_step"], contents["ccdd"]
+            self.callback_states = contents.get("callbacks", {})
             if damaged:
                 log.warning(
                     f"Cut off or damaged: {', '.join(damaged)}. Going back to {file.name}, of step {self.step}."
@@ -68,7 +93,7 @@ class RunFolder:
     def _written_config(self) -> Any:
         try:
             return yaml.safe_load((self.path / CONFIG).read_text(encoding="utf-8-sig"))
-        except (yaml.YAMLError, UnicodeError):
+        except (yaml.YAMLError, ValueError, OSError, RecursionError):
             return None
 
     def earlier_config(self) -> dict[str, Any] | None:
@@ -77,48 +102,34 @@ class RunFolder:
             return self.stored["config"]
         if not (self.path / CONFIG).exists() and not (self.path / history.FILE).exists():
             return None
-        config = self._written_config() if (self.path / CONFIG).exists() else None
+        config = self._written_config()
+        if isinstance(config, dict) and "checkpoint_every" in config:
+            return config
         require(
-            isinstance(config, dict) and "checkpoint_every" in config,
+            (self.path / RUN_ID).exists(),
             f"{self.path} holds a {CONFIG} or {history.FILE} that is not from a CCDD run. Choose another output_dir.",
         )
-        return config
+        return None  # one of ours that has saved nothing yet
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Keeps a second command out. The lock ends with the process, however that ends."""
-        if not is_first_rank():
-            yield
-            return
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UserError(
-                f"Another process is training in {self.path}. Stop it, or choose another output_dir."
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def write_config(self, config: dict[str, Any]) -> None:
-        """Earlier settings are kept as config.1.yaml and so on."""
-        if (self.path / CONFIG).exists():
-            earlier = self._written_config()
-            if not isinstance(earlier, dict) or differences(earlier, config):
-                set_aside(self.path / CONFIG)
+    def prepare(self, config: dict[str, Any]) -> None:
+        """Clear the way for training, and record its settings. Earlier ones are kept as config.1.yaml and so on."""
+        remove_partial_files(self.path / FOLDER)
+        for file in (self.path / name for name in SIDE_FILES):
+            if file.exists() and not (file.is_file() and os.access(file, os.R_OK | os.W_OK)):
+                log.warning(f"{file} cannot be written to. It is kept as {set_aside(file)}.")
         recorded = {key: value for key, value in config.items() if key not in UNRECORDED}
-        write_text(self.path / CONFIG, yaml.safe_dump(recorded, sort_keys=False, allow_unicode=True))
+        text = yaml.safe_dump(recorded, sort_keys=False, allow_unicode=True)
+        if self._written_config() != yaml.safe_load(text):
+            set_aside(self.path / CONFIG)
+            write_text(self.path / CONFIG, text)
 
     def run_id(self) -> str:
         """Names the run to wandb. It is kept from the first start, before any checkpoint exists."""
-        file = self.path / ".run_id"
+        file = self.path / RUN_ID
         if self.stored:
             return self.stored["run_id"]
         if not is_first_rank():
             return ""  # only the first rank logs and saves
-        if not file.exists():
+        if not (file.is_file() and re.fullmatch(rb"\w+", file.read_bytes())):
             write_text(file, uuid.uuid4().hex[:12])
         return file.read_text()

@@ -8,4 +8,5 @@ ADDED_KEYS: dict[str, Any] = {
     "plugins": [],
     "sampler.threshold": 0.9,
     "sampler.entropy_bound": 0.1,
+    "trainer.background_checkpoints": "auto",
 }

@@ -1,6 +1,6 @@
 """The options of `ccdd train`, typed. configs/train.yaml holds their defaults and says what they mean."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -17,6 +17,7 @@ from ccdd.models.settings import LikelihoodSettings
 from ccdd.modules.models import MODULES
 from ccdd.modules.optimizer import OptimizerSettings
 from ccdd.sampling.settings import Sampler
+from ccdd.training.extensions import LightningArguments
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class ValidationSettings(LikelihoodSettings):
 
 
 @dataclass(frozen=True)
-class TrainerSettings:
+class TrainerSettings(LightningArguments):
     accelerator: Literal["auto", "cpu", "cuda", "gpu"]
     devices: PositiveInt | Literal["auto", -1] | list[NonNegativeInt]
     num_nodes: PositiveInt
@@ -82,15 +83,7 @@ class TrainerSettings:
     activation_checkpointing: bool
     experts: Dispatch | Literal["auto"]
     peak_tflops: PositiveFloat | None
-
-
-@dataclass(frozen=True)
-class LoggerSettings:
-    name: Literal["csv", "wandb"]
-    project: str | None = None
-    entity: str | None = None
-    group: str | None = None
-    offline: bool = False
+    background_checkpoints: bool | Literal["auto"] = field(default="auto", kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -125,7 +118,9 @@ class TrainSettings:
     probe: ProbeOptions
     icl: IclOptions
     trainer: TrainerSettings
-    logger: LoggerSettings
+    logger: dict[str, Any]
+    callbacks: dict[str, dict[str, Any] | None] = field(default_factory=dict, kw_only=True)
+    plugins: list[str] = field(default_factory=list, kw_only=True)
     checkpoint: str | None
     output_dir: str | None
     cache_dir: str | None

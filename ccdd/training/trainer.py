@@ -1,35 +1,40 @@
 """The Lightning Trainer, with its strategy, loggers and callbacks."""
 
 import logging
-import os
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import Logger, WandbLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, Timer
+from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+from lightning.pytorch.utilities import rank_zero_only
 
 from ccdd.callbacks.analysis import Analysis, Wrapper
-from ccdd.callbacks.checkpoints import AtomicIO, Checkpoints
+from ccdd.callbacks.checkpoint_io import AtomicIO
+from ccdd.callbacks.checkpoints import Checkpoints
 from ccdd.callbacks.csv_logger import HistoryLogger
 from ccdd.callbacks.ema import EMA
+from ccdd.callbacks.ending import Ending
 from ccdd.callbacks.latents import CachedLatents
 from ccdd.callbacks.progress import Progress
 from ccdd.callbacks.puzzles import PuzzleAccuracy
 from ccdd.callbacks.samples import Samples
 from ccdd.callbacks.statistics import Statistics
 from ccdd.common.devices import device_name, matmul_rate, uses_bf16
-from ccdd.common.errors import require
 from ccdd.common.storage import fingerprint
 from ccdd.data.module import TextDataModule
 from ccdd.encoders.cache import LatentCache
+from ccdd.models.checkpoint import FOLDER, LAST
 from ccdd.models.held_out import canvases_like, held_out_samples
 from ccdd.modules.base import DiffusionModule
 from ccdd.puzzles.source import PuzzleSource
 from ccdd.training.assemble import choose_monitor
+from ccdd.training.extensions import TARGET
 from ccdd.training.folder import RunFolder
+from ccdd.training.launch import cluster_environment, is_first_rank, local_devices, world_size
 from ccdd.training.settings import TrainerSettings, TrainSettings
 
 log = logging.getLogger(__name__)
@@ -37,51 +42,17 @@ log = logging.getLogger(__name__)
 DENSE_BF16_TFLOPS = {r"\bA100\b": 312, r"\bH100 PCIe": 756, r"\bH100 (80GB HBM3|SXM)": 989, r"\bH200$": 989}
 
 
-def local_devices(settings: TrainerSettings, device: torch.device) -> int:
-    """Processes on each node."""
-    if isinstance(settings.devices, list):
-        require(device.type == "cuda", "A list for trainer.devices picks GPUs. On the CPU, give a number.")
-        return len(settings.devices)
-    if settings.devices in ("auto", -1):
-        return torch.cuda.device_count() if device.type == "cuda" else 1
-    return int(settings.devices)
+@dataclass(frozen=True)
+class Additions:
+    """What the user's config has made by `_target_`."""
+
+    callbacks: list[Callback]
+    loggers: list[Logger]
 
 
-def _under_srun() -> bool:
-    """A job of one task starts its own ranks, as it would outside SLURM."""
-    return SLURMEnvironment.detect() and not TorchElasticEnvironment.detect() and os.environ["SLURM_NTASKS"] != "1"
-
-
-def _started_processes() -> int | None:
-    """How many ranks an outside launcher has started, if one has."""
-    if TorchElasticEnvironment.detect():
-        return int(os.environ["WORLD_SIZE"])
-    return int(os.environ["SLURM_NTASKS"]) if _under_srun() else None
-
-
-def world_size(settings: TrainSettings, device: torch.device) -> int:
-    chosen, local = settings.trainer, local_devices(settings.trainer, device)
-    count, started = local * chosen.num_nodes, _started_processes()
-    if device.type == "cuda":
-        needed = max(chosen.devices) + 1 if isinstance(chosen.devices, list) else local
-        found = torch.cuda.device_count()
-        require(
-            settings.dry_run or needed <= found, f"trainer.devices is {chosen.devices}, but {found} GPUs are visible."
-        )
-    require(  # otherwise each process could train alone, into the same folder
-        started in (None, count),
-        f"The launcher started {started} processes, but trainer.devices × trainer.num_nodes is {local} × "
-        f"{chosen.num_nodes}. Make them agree, and let each process see all the GPUs of its node.",
-    )
-    require(
-        settings.batch_size >= count,
-        f"batch_size={settings.batch_size} counts all devices, and there are {count}. Raise it to at least that.",
-    )
-    require(
-        settings.trainer.strategy != "fsdp" or settings.batch_size % count == 0,
-        f"Sharded devices must take the same passes. Make batch_size={settings.batch_size} a multiple of {count}.",
-    )
-    return count
+def stopping_key(settings: TrainSettings) -> str:
+    """Identifies the options that may end a run before max_steps."""
+    return fingerprint(settings.callbacks, settings.trainer.max_time, settings.trainer.min_steps)
 
 
 def _peak_flops(settings: TrainerSettings, device: torch.device) -> float:
@@ -104,10 +75,15 @@ def _strategy(settings: TrainSettings, count: int) -> Strategy | str:
 
 def _loggers(settings: TrainSettings, folder: RunFolder, run: dict[str, Any]) -> list[Logger]:
     loggers: list[Logger] = [HistoryLogger(folder.path, folder.step)]
-    if settings.logger.name == "wandb":
-        chosen = {key: value for key, value in vars(settings.logger).items() if key != "name"}
-        identity = {"name": folder.path.name, "id": run["run_id"], "resume": "allow"}
+    name = None if TARGET in settings.logger else settings.logger["name"]
+    if name == "wandb":
+        chosen = {key: value for key, value in settings.logger.items() if key != "name"}
+        identity: dict[str, Any] = {"name": folder.path.name, "id": run["run_id"], "resume": "allow"}
         loggers.append(WandbLogger(save_dir=folder.path, config=run["config"], **chosen, **identity))
+    elif name == "tensorboard":  # purge_step hides the steps that were lost, and will be taken again
+        loggers.append(
+            TensorBoardLogger(folder.path, "tensorboard", "", default_hp_metric=False, purge_step=folder.step + 1)
+        )
     return loggers
 
 
@@ -119,8 +95,12 @@ def make_trainer(
     device: torch.device,
     cache: LatentCache | None,
     analyses: list[Analysis],
+    additions: Additions,
 ) -> Trainer:
-    chosen, validation, io = settings.trainer, settings.validation, AtomicIO(rotate=folder.last_is_intact)
+    chosen, validation = settings.trainer, settings.validation
+    # On the CPU, a copy for the writer would raise the peak memory, and the writer would take a core from training.
+    background = device.type == "cuda" if chosen.background_checkpoints == "auto" else chosen.background_checkpoints
+    io = AtomicIO(folder.path / FOLDER / LAST, rotate=folder.last_is_intact, background=background)
     monitor = choose_monitor(settings, module.spec, data.source)
     validation_key = fingerprint(
         data.valid.key,
@@ -147,15 +127,15 @@ def make_trainer(
     if validation.samples:
         examples = held_out_samples(data.valid, data.tokenizer, validation.samples)
         callbacks.append(Samples(folder.path, canvases_like(examples, validation.samples)))
+    arguments = chosen.lightning_arguments()
+    max_time = arguments.pop("max_time")  # Lightning would put its Timer last, after the step has been saved
+    callbacks += [] if max_time is None else [Timer(max_time, verbose=False)]
+    callbacks += [Ending(stopping_key(settings), additions.callbacks), *additions.callbacks]
     callbacks.append(
         Checkpoints(folder.path, io, settings.checkpoint_every, settings.milestone_every, monitor, validation_key)
     )
 
-    plugins: list[Any] = [io]
-    if _under_srun():
-        plugins.append(SLURMEnvironment(auto_requeue=False))  # it would write and prefer a checkpoint of its own
-    elif not TorchElasticEnvironment.detect():
-        plugins.append(LightningEnvironment())
+    rank_zero_only.rank = 0 if is_first_rank() else 1  # Lightning has guessed it from RANK, whoever set that
     return Trainer(
         accelerator=device.type,
         devices=chosen.devices if isinstance(chosen.devices, list) else local_devices(chosen, device),
@@ -168,14 +148,14 @@ def make_trainer(
         check_val_every_n_epoch=None,
         num_sanity_val_steps=0,
         log_every_n_steps=settings.log_every,
-        logger=_loggers(settings, folder, module.run),
+        logger=[*_loggers(settings, folder, module.run), *additions.loggers],
         callbacks=callbacks,
-        plugins=plugins,
+        plugins=[io, cluster_environment()],
         default_root_dir=folder.path,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
+        enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+        enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
         enable_autolog_hparams=False,
         use_distributed_sampler=False,
         inference_mode=False,  # sharded weights are gathered in place, which inference tensors forbid
+        **arguments,
     )

@@ -112,7 +112,7 @@ def launch(folder, *options, ranks=1, launcher="torchrun", sabotage=None, victim
     Returns their exit codes. Once one is killed, so are the others, as on a cluster.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ccdd.commands.train", "torch._dynamo"])  # imported once for all tests
+    context.set_forkserver_preload(["ccdd.training.run", "torch._dynamo"])  # imported once for all tests
     shared, processes = {**LOOPBACK, "MASTER_PORT": free_port(), "CCDD_CACHE": os.environ["CCDD_CACHE"]}, []
     layout = [f"trainer.devices={ranks}"] if launcher == "torchrun" else [f"trainer.num_nodes={ranks}"]
     for rank in range(ranks):

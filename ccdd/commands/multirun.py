@@ -1,0 +1,197 @@
+"""`-m`: a command for every combination of values, here or through one of Hydra's launchers."""
+
+import gc
+import glob
+import logging
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra import compose
+from hydra._internal.callbacks import Callbacks
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from ccdd.commands.config import composing, quoted, read_settings, sort_overrides
+from ccdd.commands.console import exit_status, log_to_console
+from ccdd.commands.grid import expand, folder_name
+from ccdd.commands.jobs import Job, import_named_plugins
+from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.storage import fingerprint, write_text
+from ccdd.training.changes import FREE, UNRECORDED, within
+
+log = logging.getLogger(__name__)
+LAUNCHER_OPTIONS = ("hydra/launcher", "hydra.launcher", "hydra.job.env_set")
+LAUNCHER_FOLDER = ".launcher"  # hidden, so that a glob over the sweep's folder finds only runs
+FINISHED = ".finished"
+
+
+def _marker(job: Job) -> Path:
+    return Path(job.config["output_dir"], FINISHED)
+
+
+def _inputs_key(job: Job) -> str:
+    """Changes with the settings, and when a checkpoint has trained on."""
+    given = job.config["checkpoint"]
+    names = [os.path.expanduser(str(name)) for name in (given if isinstance(given, list) else [given])]
+    files = [file for name in names for pattern in (name, f"{name}/*/*.ckpt") for file in sorted(glob.glob(pattern))]
+    return fingerprint(job.config, [os.path.getmtime(file) for file in files])
+
+
+def _run_training(job: Job) -> int:
+    import torch
+
+    from ccdd.commands.train import checked_settings
+    from ccdd.training.launch import starts_ranks
+
+    import_named_plugins(job.config)
+    if starts_ranks(
+        checked_settings(job.config).trainer
+    ):  # Lightning gives each rank this process's command line
+        return job.run_in_new_process()
+    try:
+        return exit_status(job.command, job.run)
+    finally:
+        torch.compiler.reset()  # or later runs would reach the limit on recompiling, and run uncompiled
+        gc.collect()
+
+
+def _run_job(job: Job) -> int:
+    """Training resumes by itself. Any other command leaves a marker until the whole sweep has finished."""
+    if job.command == "train":
+        return _run_training(job)
+    key = _inputs_key(job)
+    if _marker(job).is_file() and _marker(job).read_bytes() == key.encode():
+        log.info(f"{job.config['output_dir']} is finished already.")
+        return 0
+    status = exit_status(job.command, job.run)
+    if status == 0:
+        write_text(_marker(job), key)
+    return status
+
+
+@dataclass(frozen=True)
+class _LaunchedJobs:
+    """The function that a launcher pickles, and calls in each of its processes."""
+
+    jobs: list[Job]
+
+    def __call__(self, config: DictConfig) -> int:
+        log_to_console()
+        try:
+            return _run_job(self.jobs[config.job])
+        except SystemExit as stop:
+            # Before the time limit submitit sends SIGUSR2. Training has saved by now, and submitit may requeue it.
+            if stop.code == 128 + signal.SIGUSR2:
+                signal.raise_signal(signal.SIGUSR2)
+            return int(stop.code or 0)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: Path
+    jobs: list[Job]
+    hydra: DictConfig  # the first run's config, with Hydra's own section
+    context: HydraContext
+
+    def run(self) -> None:
+        """A run that fails does not stop the others."""
+        self._check()
+        local = self.hydra.hydra.launcher._target_.endswith(".BasicLauncher")
+        statuses = self._run_here() if local else self._launch()
+        failed = [Path(job.config["output_dir"]).name for job, code in zip(self.jobs, statuses, strict=True) if code]
+        logs = "Their messages are above." if local else f"Their logs are in {self.folder / LAUNCHER_FOLDER}."
+        require(
+            not failed,
+            f"{len(failed)} of {len(self.jobs)} runs in {self.folder} did not finish: {', '.join(failed)}.\n"
+            f"{logs} The same command resumes the sweep.",
+        )
+        for job in self.jobs:
+            _marker(job).unlink(missing_ok=True)
+        log.info(f"Finished the sweep in {self.folder}")
+
+    def _check(self) -> None:
+        """A bad value for the last run is refused before the first one has trained for a day."""
+        for job in self.jobs:
+            import_named_plugins(job.config)
+            if job.command == "train":
+                from ccdd.commands.train import checked_settings
+
+                checked_settings(job.config)
+
+    def _run_here(self) -> list[int]:
+        statuses = []
+        for number, job in enumerate(self.jobs, 1):
+            log.info(f"Run {number} of {len(self.jobs)}: {job.config['output_dir']}")
+            statuses.append(_run_job(job))
+            if statuses[-1] > 128:  # it was stopped by a signal
+                sys.exit(statuses[-1])
+        return statuses
+
+    def _launch(self) -> list[int]:
+        logs = self.folder / LAUNCHER_FOLDER
+        launcher = Plugins.instance().instantiate_launcher(self.context, _LaunchedJobs(self.jobs), self.hydra)
+        log.info(f"Launching {len(self.jobs)} runs in {self.folder}, and waiting for them. Their logs are in {logs}.")
+        try:
+            results = launcher.launch([[f"+job={number}"] for number in range(len(self.jobs))], initial_job_idx=0)
+        except (
+            RuntimeError
+        ) as error:  # from submitit: no SLURM here, a refused submission, or a killed job
+            raise UserError(
+                f"The launcher failed: {first_line(error)}\nCheck the hydra.launcher options and the logs in {logs}. "
+                "The same command resumes the sweep, and without hydra/launcher it runs on this machine."
+            ) from error
+        return [result.return_value for result in results]
+
+
+def _compose_with_hydra(command: str, overrides: list[str]) -> tuple[DictConfig, HydraContext]:
+    with composing():
+        config = compose(command, overrides, return_hydra_config=True)
+        return config, HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
+
+
+def _default_folder(command: str, arguments: list[str], swept: list[str]) -> Path:
+    """Stays the same when a swept option gets more values, or training gets more steps."""
+    ignored = (*FREE, *UNRECORDED) if command == "train" else UNRECORDED
+    options = {key: value for key, _, value in (argument.partition("=") for argument in arguments)}
+    binding = {key: value for key, value in options.items() if not within(key.lstrip("+"), ignored)}
+    identity = {key: value for key, value in (binding | dict.fromkeys(swept)).items() if key != "seed"}
+    parent = Path("runs" if command == "train" else "outputs")
+    return parent / f"{command}-sweep-{fingerprint(identity)[:6]}"
+
+
+def plan_sweep(command: str, arguments: list[str], config_dir: str | None) -> Sweep:
+    for_hydra = [argument for argument in arguments if argument.lstrip("+").startswith(("hydra/", "hydra."))]
+    for key in (argument.partition("=")[0].lstrip("+") for argument in for_hydra):
+        require(
+            within(key, LAUNCHER_OPTIONS),
+            f"{key} cannot be set. output_dir is the sweep's folder, and Hydra takes {', '.join(LAUNCHER_OPTIONS)}.",
+        )
+    arguments = [argument for argument in arguments if argument not in for_hydra]
+    first = sort_overrides(command, expand(arguments, config_dir)[0][0], config_dir)
+    overrides = [*first.choices, *for_hydra]
+    in_files: Any = _compose_with_hydra(command, overrides)[0].hydra.sweeper.get("params") or {}
+    arguments = [*(f"{key}={values}" for key, values in in_files.items()), *arguments]
+    runs, swept = expand(arguments, config_dir)
+
+    jobs: list[Job] = []
+    for run in runs:
+        config = read_settings(command, run, config_dir)
+        if not jobs:
+            folder = Path(str(config["output_dir"] or _default_folder(command, arguments, swept))).expanduser()
+        run = [*run, f"output_dir={folder / folder_name(run, swept, config.get('seed'))}"]
+        jobs.append(Job(command, run, config_dir, read_settings(command, run, config_dir)))
+    require(
+        len({job.config["output_dir"] for job in jobs}) == len(jobs),
+        "Two runs of this sweep have the same settings. Give each value once.",
+    )
+    # Hydra's own logging and copies of the config would only repeat what each run writes.
+    quiet = ["hydra/job_logging=none", "hydra.output_subdir=null", "hydra.sweep.subdir=''"]
+    logs = f"hydra.sweep.dir={quoted(str(folder / LAUNCHER_FOLDER))}"
+    hydra, context = _compose_with_hydra(command, [*overrides, *first.values, *quiet, logs])
+    return Sweep(folder, jobs, hydra, context)

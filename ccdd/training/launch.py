@@ -1,0 +1,115 @@
+"""Who starts the ranks, which of them this process is, and whether the settings agree with that."""
+
+import os
+
+import torch
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    KubeflowEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+
+from ccdd.common.devices import pick_device
+from ccdd.common.errors import require
+from ccdd.training.settings import TrainerSettings, TrainSettings
+
+
+def _started_by_srun() -> bool:
+    """Whether this is one of several tasks. A shell or script in an allocation sees SLURM_NTASKS too, but is alone."""
+    if int(os.environ.get("SLURM_NTASKS", 1)) == 1:
+        return False
+    if "SLURM_JOB_ID" not in os.environ:
+        return SLURMEnvironment.detect()
+    step = os.environ.get("SLURM_STEP_ID", "")  # the step of salloc's shell is negative, or just under 2**32
+    return step.isdigit() and int(step) < 2**31 and "SLURM_PTY_PORT" not in os.environ
+
+
+def _started_as_pods() -> bool:
+    """Whether a Kubernetes operator has started one rank in each of several pods."""
+    in_pod = {"KUBERNETES_PORT", "RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+    as_node = {"NODE_RANK", "LOCAL_RANK"} & os.environ.keys()
+    return in_pod and not as_node and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def cluster_environment() -> ClusterEnvironment:
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment()
+    if _started_by_srun():
+        require(
+            "SLURM_NTASKS_PER_NODE" in os.environ,
+            f"The launcher started {os.environ['SLURM_NTASKS']} processes without saying how many are on each node. "
+            "Give srun or sbatch --ntasks-per-node, equal to trainer.devices, in place of --ntasks.",
+        )
+        return SLURMEnvironment(auto_requeue=False)  # it would write and prefer a checkpoint of its own
+    return KubeflowEnvironment() if _started_as_pods() else LightningEnvironment()
+
+
+def is_first_rank() -> bool:
+    """Known before any process group exists."""
+    cluster = cluster_environment()
+    if isinstance(cluster, LightningEnvironment):  # which learns its global rank only from a Trainer
+        return cluster.node_rank() == cluster.local_rank() == 0
+    return cluster.global_rank() == 0
+
+
+def local_devices(settings: TrainerSettings, device: torch.device) -> int:
+    """Processes on each node."""
+    if isinstance(settings.devices, list):
+        require(device.type == "cuda", "A list for trainer.devices picks GPUs. On the CPU, give a number.")
+        return len(settings.devices)
+    if settings.devices in ("auto", -1):
+        return torch.cuda.device_count() if device.type == "cuda" else 1
+    return int(settings.devices)
+
+
+def starts_ranks(settings: TrainerSettings) -> bool:
+    """Whether Lightning will start further ranks, each by repeating this process's command line."""
+    several = local_devices(settings, pick_device(settings.accelerator)) > 1
+    return several and not cluster_environment().creates_processes_externally
+
+
+def _check_launcher(local: int, nodes: int) -> None:
+    """Without this, each process could train alone into the same folder, or wait for ranks that never start."""
+    cluster = cluster_environment()
+    if isinstance(cluster, LightningEnvironment):
+        require(
+            nodes == 1 or "MASTER_ADDR" in os.environ,
+            f"trainer.num_nodes is {nodes}, but nothing has started the other nodes. Put srun or torchrun before the "
+            "command, or set MASTER_ADDR, MASTER_PORT and NODE_RANK on each node.",
+        )
+        require(
+            cluster.node_rank() < nodes,
+            f"The environment makes this node number {cluster.node_rank()}, but trainer.num_nodes is {nodes}. "
+            "Raise it, or unset NODE_RANK and GROUP_RANK.",
+        )
+        return
+    on_each_node = {SLURMEnvironment: os.environ.get("SLURM_NTASKS_PER_NODE"), KubeflowEnvironment: "1"}
+    started_here = on_each_node.get(type(cluster)) or str(local)
+    require(
+        cluster.world_size() == local * nodes and started_here == str(local),
+        f"The launcher started {cluster.world_size()} processes, but trainer.devices × trainer.num_nodes is {local} × "
+        f"{nodes}. Start one process for each device, and let each process see all the GPUs of its node.",
+    )
+
+
+def world_size(settings: TrainSettings, device: torch.device) -> int:
+    """The number of ranks, once it is checked against the launcher, the devices and the batch."""
+    chosen, local = settings.trainer, local_devices(settings.trainer, device)
+    count = local * chosen.num_nodes
+    if not settings.dry_run:
+        if device.type == "cuda":
+            needed = max(chosen.devices) + 1 if isinstance(chosen.devices, list) else local
+            found = torch.cuda.device_count()
+            require(needed <= found, f"trainer.devices is {chosen.devices}, but {found} GPUs are visible.")
+        _check_launcher(local, chosen.num_nodes)
+    require(
+        settings.batch_size >= count,
+        f"batch_size={settings.batch_size} counts all devices, and there are {count}. Raise it to at least that.",
+    )
+    require(
+        settings.trainer.strategy != "fsdp" or settings.batch_size % count == 0,
+        f"Sharded devices must take the same passes. Make batch_size={settings.batch_size} a multiple of {count}.",
+    )
+    return count

@@ -1,0 +1,165 @@
+"""A run from its config to its last checkpoint: started, resumed or fine-tuned."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
+
+from ccdd.callbacks.checkpoints import Stopped, StoppedByError
+from ccdd.callbacks.ending import Ending
+from ccdd.common.devices import pick_device, process_device
+from ccdd.common.errors import require
+from ccdd.common.options import validated
+from ccdd.common.storage import fingerprint
+from ccdd.data.sources.build import make_source
+from ccdd.evaluation.tables import print_table
+from ccdd.models.checkpoint import FOLDER, LAST
+from ccdd.models.model import load
+from ccdd.models.spec import ModelSpec
+from ccdd.training import assemble
+from ccdd.training.changes import check_resume, identity, inherit
+from ccdd.training.dry_run import estimate
+from ccdd.training.extensions import without_import_paths
+from ccdd.training.folder import RunFolder, claimed
+from ccdd.training.launch import is_first_rank, world_size
+from ccdd.training.settings import TrainSettings
+from ccdd.training.start import start_from
+from ccdd.training.trainer import Additions, make_trainer, stopping_key
+
+log = logging.getLogger(__name__)
+Defaults = Callable[[], dict[str, Any]]
+
+
+def _quiet_libraries() -> None:
+    """Keep Lightning's banners, and its advice about what we do on purpose, out of the output."""
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for message in (
+        "You're resuming from a checkpoint that ended",
+        "You have overridden `on_before_batch_transfer` in `LightningModule`",
+        "Be aware that when using `ckpt_path`, callbacks",
+        "The `srun` command is available",
+        ".*LeafSpec",
+        "GPU available but not used",
+    ):
+        warnings.filterwarnings("ignore", message)
+    if not is_first_rank():
+        logging.getLogger("ccdd").setLevel(logging.ERROR)
+
+
+def _default_folder(settings: TrainSettings, config: dict[str, Any]) -> Path:
+    name = f"{settings.model.name}-{settings.size.name}-{config['data']['kind']}-{fingerprint(identity(config))[:6]}"
+    return Path("runs", name)
+
+
+def train(config: dict[str, Any], chosen: list[str], defaults: Defaults, additions: Additions) -> None:
+    """`chosen` names the options that the command line sets, and `defaults` gives the config without any."""
+    _quiet_libraries()
+    with ExitStack() as locks:
+
+        def open_folder(path: Path) -> RunFolder:
+            if is_first_rank() and not config["dry_run"]:
+                locks.enter_context(claimed(path))
+            return RunFolder(path)
+
+        _train(config, chosen, defaults, additions, open_folder)
+
+
+def _train(
+    config: dict[str, Any],
+    chosen: list[str],
+    defaults: Defaults,
+    additions: Additions,
+    open_folder: Callable[[Path], RunFolder],
+) -> None:
+    folder = open_folder(Path(str(config["output_dir"])).expanduser()) if config["output_dir"] else None
+    parent = None
+    if config["checkpoint"] is not None and folder is not None and folder.stored:  # its parent may be gone by now
+        inherit(config, folder.stored["config"], defaults(), chosen)
+    elif config["checkpoint"] is not None:
+        parent = load(str(config["checkpoint"]), device="cpu")
+        require(
+            not parent.spec.is_outside,
+            f"{parent.path} is a transformers model. It can be sampled and evaluated here, but not trained.",
+        )
+        inherit(config, parent.config, defaults(), chosen)
+    source = make_source(config["data"])
+    config["data"] = source.settings()
+    for section in (config["encoder"], config["tokenizer"]):  # so that the checkpoint finds them from any folder
+        if isinstance(section["name"], str) and Path(section["name"]).expanduser().is_dir():
+            section["name"] = str(Path(section["name"]).expanduser().resolve())
+    settings = validated(TrainSettings, config)
+    settings.objective()  # checked before any data is read
+    for option, need in settings.idle_options().items():
+        if option in chosen:
+            log.warning(f"{option} does nothing here: it needs {need}.")
+    device = process_device(pick_device(settings.trainer.accelerator), settings.trainer.devices)
+    world_size(settings, device)
+
+    folder = folder or open_folder(_default_folder(settings, config))
+    before = folder.earlier_config()
+    changes = [] if before is None else check_resume(before, config, str(folder.path))
+    earlier = ModelSpec.from_state(folder.stored["model"]) if folder.stored else parent.spec if parent else None
+    data = assemble.make_data(settings, source, earlier)
+    if before is not None:
+        check_resume(before, config, str(folder.path), folder.stored.get("data_key", data.key) == data.key)
+    if folder.step >= settings.max_steps and folder.last_is_intact:
+        log.info(f"{folder.path} has already trained for {folder.step} steps. Raise max_steps to go on.")
+        return
+    if folder.last_is_intact and Ending.has_ended(folder.callback_states, stopping_key(settings)):
+        log.info(
+            f"{folder.path} was stopped at step {folder.step} by trainer.max_time or a callback. "
+            "Change that option, or leave it out, to go on."
+        )
+        return
+
+    analyses = assemble.make_analyses(settings, source)
+    encoder = assemble.make_encoder(settings, data, earlier, device)
+    spec = assemble.make_spec(settings, data.tokenizer, source.layout, encoder, earlier)
+    assemble.choose_monitor(settings, spec, source)
+    run = {"config": without_import_paths(config), "data_key": data.key, "valid_key": data.valid.key}
+    module = assemble.make_module(settings, spec, encoder, device, run)
+    if parent is not None and not folder.stored:
+        start_from(module.denoiser, parent)
+    del parent
+    cache = assemble.plan_cache(settings, data, encoder, device)
+    if settings.dry_run:
+        print_table(
+            f"Dry run of {folder.path}", ["", ""], list(estimate(settings, module, data, cache, device).items())
+        )
+        return
+
+    if folder.resume_from is not None:
+        log.info(f"Resuming {folder.path} from step {folder.step}.")
+    if changes:
+        log.info("\n".join(["These settings have changed:", *changes]))
+    count = sum(weight.numel() for weight in module.parameters())
+    log.info(f"Training {spec.name} ({count:,} parameters, {spec.tokenizer.vocab_size:,} tokens) in {folder.path}")
+    module.run["run_id"] = folder.run_id()
+    trainer = make_trainer(settings, folder, module, data, device, cache, analyses, additions)
+    if is_first_rank():
+        folder.prepare(config)
+    _fit(trainer, module, data, folder)
+
+
+def _fit(trainer: Trainer, module: LightningModule, data: LightningDataModule, folder: RunFolder) -> None:
+    """Only the first rank reports a stop, since Lightning's launcher kills it once another exits with an error."""
+    try:
+        trainer.fit(module, datamodule=data, ckpt_path=folder.resume_from, weights_only=True)
+    except Stopped as stop:
+        log.warning(str(stop))
+        raise SystemExit(stop.exit_code if trainer.is_global_zero else 0) from None
+    except StoppedByError:
+        if trainer.is_global_zero:
+            raise
+        raise SystemExit(0) from None
+    finally:
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger) and trainer.is_global_zero:
+                logger.experiment.finish(exit_code=int(trainer.interrupted))  # or a sweep's next run would join it
+    log.info(f"Saved {folder.path / FOLDER / LAST}")
