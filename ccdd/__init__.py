@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from ccdd.common.errors import UserError
 
 if TYPE_CHECKING:
+    from ccdd.encoders.base import Encoder
     from ccdd.models.model import load
 
-__all__ = ["UserError", "load"]
+__all__ = ["Encoder", "UserError", "load"]
 __version__ = "0.1.0"
 
 
@@ -19,4 +20,8 @@ def __getattr__(name: str) -> Any:
         from ccdd.models.model import load
 
         return load
+    if name == "Encoder":
+        from ccdd.encoders.base import Encoder
+
+        return Encoder
     raise AttributeError(f"module 'ccdd' has no attribute {name!r}")

@@ -44,6 +44,8 @@ encoder:
   dim: 32
   projection: pca  # truncate, pca or whiten
   cache: auto  # keep the latents on disk: true, false, or auto (when they fit and are read more than once)
+  kind: null  # the name under which a plug-in registered its encoder; null follows from `name`
+  options: {}  # for that encoder, as in +encoder.options.window=3
 
 tokenizer:
   name: null  # a hub id, a folder, bpe or chars; null is the encoder's, and bpe for the lookup table

@@ -14,6 +14,7 @@ from ccdd.data.caching import FORMAT_VERSION, locked, remember, watching_files
 from ccdd.data.checksums import DamagedCache
 from ccdd.data.corpus import Corpus, Source, SplitName
 from ccdd.data.packing import Packer
+from ccdd.data.separator import load_separators
 from ccdd.data.store import HEADER, Split
 from ccdd.data.tokenizers.fitting import FITTING_CHARACTERS, fit_bpe, fit_chars, fitting_texts
 from ccdd.data.tokenizers.tokenizer import Tokenizer
@@ -28,7 +29,7 @@ def load_tokenizer(
 ) -> Tokenizer:
     """Fit "bpe" or "chars" on the source's training text, or load a hub id or folder."""
     if name not in ("bpe", "chars"):
-        return Tokenizer.from_pretrained(name, revision)
+        return load_separators(name, revision).appended
     corpus = source.tokenizer_corpus(seq_len, cache)
     limit = FITTING_CHARACTERS if name == "bpe" or source.streaming else None
 

@@ -2,11 +2,18 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ccdd.common.registry import register
+from ccdd.data.batch import Batch
+from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.encoders.settings import EncoderSettings
 
 
 def standardise(latents: Tensor) -> Tensor:
@@ -22,10 +29,36 @@ def digest(tensors: Iterable[Tensor]) -> str:
     return hashed.hexdigest()[:16]
 
 
+@dataclass(frozen=True)
+class EncoderSetup:
+    """What a new run gives to `Encoder.build`."""
+
+    settings: EncoderSettings
+    tokenizer: Tokenizer
+    sample: Callable[[int], Batch]  # that many training rows, the same on every rank and at every start
+    seq_len: int
+    cache: Path
+    device: torch.device
+
+
 class Encoder(ABC):
-    """Not an nn.Module, so that no state dict, optimizer, EMA or sharding wrapper can pick up its weights."""
+    """Gives the latents that a joint model learns. Register a subclass with `ccdd.register("encoder", name)`.
+
+    It is not an nn.Module, so that no state dict, optimizer, EMA or sharding wrapper can pick up its weights.
+    """
 
     dim: int
+    kind: str  # the name under which it is registered; set for it when it is built or restored
+
+    @classmethod
+    @abstractmethod
+    def build(cls, setup: EncoderSetup) -> "Encoder":
+        """The encoder of a new run. Every rank calls this, and must get the same one."""
+
+    @classmethod
+    @abstractmethod
+    def restore(cls, state: dict[str, Any], tokenizer: Tokenizer) -> "Encoder":
+        """The encoder whose `state()` this was. If `encoder.name` gives a new place, that is in `state["name"]`."""
 
     @abstractmethod
     def __call__(self, tokens: Tensor, attention_mask: Tensor | None = None) -> Tensor:
@@ -36,11 +69,30 @@ class Encoder(ABC):
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """What a checkpoint needs to give the same targets again: tensors and plain values."""
+        """What a checkpoint needs to give the same targets again. Each value is a tensor, or something JSON holds."""
+
+    def stored(self) -> dict[str, Any]:
+        return {"name": self.kind, **self.state(), "kind": self.kind}
+
+    @property
+    def reads_masks(self) -> bool:
+        """Whether it can encode text that holds mask tokens, as `latent_masking=reencode` needs."""
+        return False
+
+    @property
+    def key(self) -> str | None:
+        """None, or a string that changes with anything that changes the targets, which turns on the latent cache.
+
+        The cache holds float16, so an encoder with a key returns `targets.half().float()`.
+        """
+        return None
 
 
+@register("encoder", "lookup")
 class LookupEncoder(Encoder):
     """A fixed random vector for each token. It has no context, and needs no download."""
+
+    kind = "lookup"
 
     def __init__(self, table: Tensor) -> None:
         self.table, self.dim = table, table.shape[1]
@@ -48,6 +100,14 @@ class LookupEncoder(Encoder):
     @classmethod
     def random(cls, vocab_size: int, dim: int) -> "LookupEncoder":
         return cls(standardise(torch.randn(vocab_size, dim, generator=torch.Generator().manual_seed(0))))
+
+    @classmethod
+    def build(cls, setup: EncoderSetup) -> "LookupEncoder":
+        return cls.random(setup.tokenizer.vocab_size, setup.settings.dim)
+
+    @classmethod
+    def restore(cls, state: dict[str, Any], tokenizer: Tokenizer) -> "LookupEncoder":
+        return cls(state["table"])
 
     def __call__(self, tokens: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         return self.table[tokens]

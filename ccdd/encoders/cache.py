@@ -20,7 +20,7 @@ from ccdd.common.locks import LockHeld, file_lock
 from ccdd.common.storage import atomic_write, fingerprint
 from ccdd.data.checksums import CHECKSUM_TYPE, DamagedCache, MappedFile, row_checksums
 from ccdd.data.store import Split
-from ccdd.encoders.contextual import ContextualEncoder
+from ccdd.encoders.base import Encoder
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ HEADROOM = 0.9  # the share of the free disk that the cache may take
 
 
 class LatentCache:
-    def __init__(self, root: Path, split: Split, encoder: ContextualEncoder, bf16: bool = False) -> None:
+    def __init__(self, root: Path, split: Split, encoder: Encoder, bf16: bool = False) -> None:
         """`bf16` says whether the encoder will run in bfloat16, as it does on a GPU that has it."""
         self.split, self.encoder = split, encoder
         self.shape = (len(split), split.seq_len, encoder.dim)

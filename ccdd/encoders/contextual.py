@@ -7,11 +7,17 @@ from torch import Tensor, nn
 
 from ccdd.common.devices import has_bf16
 from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.hub import hub_commit
+from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint
+from ccdd.data.separator import load_separators
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.encoders.alignment import align
-from ccdd.encoders.base import Encoder, digest, standardise
-from ccdd.encoders.projection import Projection, truncation
+from ccdd.encoders.base import Encoder, EncoderSetup, digest, standardise
+from ccdd.encoders.projection import Projection, fitted_once, principal_components, truncation
+
+FITTING_TOKENS = 32_768
+READ_TOKENS = 4096  # in one encoder pass while fitting
 
 
 def _load(name: str, revision: str | None) -> Any:
@@ -23,19 +29,23 @@ def _load(name: str, revision: str | None) -> Any:
     except Exception as error:  # the hub client, safetensors and transformers each raise their own kinds
         raise UserError(
             f"The encoder {name!r} could not be loaded: {first_line(error)}\n"
-            "Check the name and the connection, point encoder.name at a downloaded folder, "
-            "or use encoder=lookup, which needs no download."
+            "Check the name and the connection, or point encoder.name at a folder that holds a copy (to resume a run, "
+            "also give its output_dir). A new run can use encoder=lookup, which needs no download."
         ) from error
     model = wrapper.transformers_model
     require(model is not None, f"The encoder {name!r} holds no transformer, so it has no token states. Choose another.")
     return model.eval().requires_grad_(False)
 
 
+@register("encoder", "contextual")
 class ContextualEncoder(Encoder):
     """Layer 0 is the embedding, and the last layer is after the model's final norm. Starts with a truncation."""
 
+    kind = "contextual"
+
     def __init__(self, name: str, revision: str | None, layer: int, dim: int, tokenizer: Tokenizer) -> None:
-        self.model = _load(name, revision)
+        self.revision = hub_commit(name, revision) or revision
+        self.model = _load(name, self.revision)
         config = self.model.config
         depth, width = config.num_hidden_layers, config.hidden_size
         require(
@@ -44,12 +54,12 @@ class ContextualEncoder(Encoder):
         )
         require(dim <= width, f"encoder.dim is {dim}, but {name} is only {width} wide. Lower it.")
         self.name, self.layer, self.dim, self.is_last = name, layer % (depth + 1), dim, layer in (-1, depth)
-        self.revision = getattr(config, "_commit_hash", None) or revision
         # The pooler is unused, and left at random values by checkpoints that lack one.
         self.weights = digest(value for key, value in self.model.named_parameters() if not key.startswith("pooler."))
         self.projection = truncation(width, dim)
-        self.tokenizer, self.own_tokenizer = tokenizer, Tokenizer.from_pretrained(name, self.revision)
-        self.shares_tokenizer = tokenizer.fingerprint == self.own_tokenizer.fingerprint
+        self.tokenizer, self._separators = tokenizer, load_separators(name, self.revision)
+        shared = (own for own in self._separators if own.fingerprint == tokenizer.fingerprint)
+        self.own_tokenizer = next(shared, self._separators.appended)
         self.table_size = self.model.get_input_embeddings().num_embeddings
         # RoBERTa's positions start after its padding index.
         first = getattr(getattr(self.model, "embeddings", None), "padding_idx", None)
@@ -58,6 +68,45 @@ class ContextualEncoder(Encoder):
             if isinstance(module, nn.ModuleList) and len(module) == depth:
                 del module[self.layer + 1 :]  # one more than needed: the last state alone gets the final norm
                 break
+
+    @classmethod
+    def build(cls, setup: EncoderSetup) -> "ContextualEncoder":
+        settings = setup.settings
+        encoder = cls(str(settings.name), settings.revision, settings.layer, settings.dim, setup.tokenizer)
+        if settings.projection == "truncate":
+            return encoder
+        batch = setup.sample(max(1, FITTING_TOKENS // setup.seq_len))
+
+        def fit() -> Projection:
+            encoder.to(setup.device)
+            parts = batch.to(setup.device).split(max(1, READ_TOKENS // setup.seq_len))
+            states = torch.cat([encoder.states(part.tokens, part.attention_mask)[part.real] for part in parts])
+            return principal_components(states, settings.dim, settings.projection == "whiten")
+
+        key = fingerprint(encoder.key, settings.projection, batch.tokens.tolist())
+        encoder.projection = fitted_once(setup.cache / "projections" / f"{key}.v1.pt", fit)
+        return encoder
+
+    @classmethod
+    def restore(cls, state: dict[str, Any], tokenizer: Tokenizer) -> "ContextualEncoder":
+        name, revision, layer = state["name"], state["revision"], state["layer"]
+        if state["weights"] is None:  # an imported model, which recorded no hash and cut its targets short
+            return cls(name, revision, layer, state["dim"], tokenizer)
+        encoder = cls(name, revision, layer, state["matrix"].shape[1], tokenizer)
+        wanted = state.get("tokenizer", encoder._separators.declared.fingerprint)  # the first release stored none
+        matching = [own for own in encoder._separators if own.fingerprint == wanted]
+        require(
+            encoder.weights == state["weights"] and matching,
+            f"The encoder {name!r} has {'other weights' if matching else 'another tokenizer'} than the one that this "
+            "checkpoint was trained with.\nPoint encoder.name at a copy of the original. To resume a run, also give "
+            "its output_dir, and encoder.revision if the original is an earlier commit on the hub.",
+        )
+        encoder.own_tokenizer, encoder.projection = matching[0], Projection(state["mean"], state["matrix"])
+        return encoder
+
+    @property
+    def shares_tokenizer(self) -> bool:
+        return self.tokenizer.fingerprint == self.own_tokenizer.fingerprint
 
     @property
     def reads_masks(self) -> bool:
@@ -105,4 +154,4 @@ class ContextualEncoder(Encoder):
     def state(self) -> dict[str, Any]:
         mean, matrix = (tensor.cpu() for tensor in self.projection)
         identity = {"name": self.name, "revision": self.revision, "layer": self.layer, "weights": self.weights}
-        return {**identity, "mean": mean, "matrix": matrix}
+        return {**identity, "tokenizer": self.own_tokenizer.fingerprint, "mean": mean, "matrix": matrix}

@@ -1,11 +1,16 @@
 """The fixed linear map from an encoder's width down to the latent's."""
 
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ccdd.common.errors import require
+from ccdd.common.storage import atomic_write
+from ccdd.data.caching import locked
 
 
 class Projection(NamedTuple):
@@ -34,3 +39,21 @@ def principal_components(states: Tensor, dim: int, whiten: bool) -> Projection:
     if whiten:  # the floor keeps a direction that holds only rounding error from being blown up
         directions = directions * variances.clamp(min=1e-6 * variances[0]).rsqrt()
     return Projection(states.mean(0).float(), directions.float().contiguous())
+
+
+def fitted_once(path: Path, fit: Callable[[], Projection]) -> Projection:
+    """The projection in `path`, so that all ranks share one. If it is missing or damaged, it is fitted first."""
+    with locked(path):
+        if not _is_intact(path):
+            with atomic_write(path) as file:
+                torch.save(list(fit()), file)
+        return Projection(*torch.load(path, weights_only=True))
+
+
+def _is_intact(path: Path) -> bool:
+    """torch writes a zip file with checksums, but does not verify them."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # damage can surface as almost any error of the zip reader
+        return False

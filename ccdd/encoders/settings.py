@@ -1,11 +1,17 @@
 """The `encoder` options."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from ccdd.common.errors import require
+from ccdd.common.registry import require_registered
 
 ProjectionKind = Literal["truncate", "pca", "whiten"]
+
+
+def kind_of(kind: str | None, name: str | None) -> str:
+    """The registered name of the encoder that `encoder.kind` and `encoder.name` choose."""
+    return kind or ("lookup" if name is None else "contextual")
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,14 @@ class EncoderSettings:
     dim: int = 32
     projection: ProjectionKind = "pca"
     cache: bool | Literal["auto"] = "auto"
+    kind: str | None = None  # a registered encoder; None follows from the name
+    options: dict[str, Any] = field(default_factory=dict)  # for a plug-in
 
     def __post_init__(self) -> None:
         require(self.dim >= 2, f"encoder.dim is {self.dim}. Standardising a latent takes at least 2 dimensions.")
+        kind = kind_of(self.kind, self.name)
+        require_registered("encoder", kind, "encoder.kind")
+        if kind in ("lookup", "contextual"):
+            require(not self.options, f"encoder.options is for a plug-in's encoder, not for {kind}. Leave it out.")
+            fix = "Leave out encoder.name." if self.name else "Set encoder.name to a hub id or a folder."
+            require(kind == kind_of(None, self.name), f"encoder.kind={kind} does not fit encoder.name. {fix}")

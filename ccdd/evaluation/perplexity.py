@@ -33,8 +33,10 @@ def _encoder(job: Job, model: LanguageModel, settings: PerplexitySettings) -> En
     except UserError as error:
         if job.encoder_name or not optional:
             raise
-        reason = str(error).splitlines()[0]
-        log.warning(f"{reason}\nppl_paper and nll_joint_bound are left out. encoder.name=FOLDER says where it is now.")
+        reason, _, fix = str(error).partition("\n")
+        if spec.encoder.get("kind", "contextual") == "contextual":
+            fix = "encoder.name=FOLDER says where it is now."
+        log.warning(f"{reason}\nppl_paper and nll_joint_bound are left out. {fix}")
         return None
     encoder.to(job.device)
     return encoder

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ccdd import __version__
 from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.hub import with_data_commit
 from ccdd.models.checkpoint import read_checkpoint
 from ccdd.models.location import CONFIG, Loading, Location, Opened
 from ccdd.models.spec import ModelSpec
@@ -27,7 +28,8 @@ def open_checkpoint(origin: Location, loading: Loading) -> Opened:
     state = contents["ema" if weights == "ema" else "state_dict"]
     spec = ModelSpec.from_state(stored["model"])
     backbone = backbone_with(spec.architecture, {k.removeprefix("denoiser."): v for k, v in state.items()}, origin.name)
-    return Opened(spec, backbone, stored["config"], stored["valid_key"], contents["global_step"], weights)
+    config = with_data_commit(stored["config"], stored.get("commits", {}))
+    return Opened(spec, backbone, config, stored["valid_key"], contents["global_step"], weights)
 
 
 def open_export(origin: Location, loading: Loading) -> Opened:

@@ -24,7 +24,6 @@ from ccdd.diffusion.tokens import TokenProcess
 from ccdd.encoders.base import Encoder, LookupEncoder
 from ccdd.encoders.build import build_encoder, restore_encoder
 from ccdd.encoders.cache import LatentCache
-from ccdd.encoders.contextual import ContextualEncoder
 from ccdd.models.likelihood import measures
 from ccdd.models.spec import ModelSpec
 from ccdd.modules.base import DiffusionModule, Recipe
@@ -60,12 +59,12 @@ def make_encoder(
     if not MODULES[settings.model.name].has_latents:
         return None
     if earlier is not None and earlier.encoder is not None:
-        encoder = restore_encoder(earlier.encoder, data.tokenizer, settings.encoder.name)
+        encoder = restore_encoder(earlier.encoder, data.tokenizer, settings.encoder.name, settings.encoder.revision)
     else:
         cache = cache_root(settings.cache_dir)
         encoder = build_encoder(settings.encoder, data.tokenizer, data.sample_batch, settings.seq_len, cache, device)
     require(
-        settings.latent_masking == "zero" or (isinstance(encoder, ContextualEncoder) and encoder.reads_masks),
+        settings.latent_masking == "zero" or encoder.reads_masks,
         "latent_masking=reencode needs an encoder that knows the mask token, such as roberta or minilm, and that "
         "encoder's tokenizer. Use latent_masking=zero.",
     )
@@ -136,7 +135,7 @@ def make_spec(
         tokenizer=tokenizer,
         seq_len=settings.seq_len,
         layout=layout,
-        encoder=None if encoder is None else encoder.state(),
+        encoder=None if encoder is None else encoder.stored(),
     )
     if spec.never_dropped_latent and not latents_only:
         log.warning("With p_drop=0 the model never trains without its latent, so ppl_bound and guidance will be poor.")
@@ -196,7 +195,7 @@ def plan_cache(
 ) -> LatentCache | None:
     """The latent cache, if this run is to use one. Says what was decided, and why."""
     wanted = settings.encoder.cache
-    if not isinstance(encoder, ContextualEncoder) or not wanted:
+    if encoder is None or encoder.key is None or not wanted:
         return None
     if data.train is None or settings.latent_masking == "reencode":
         cause = "A stream's latents" if data.train is None else "Under latent_masking=reencode the latents"

@@ -22,7 +22,7 @@ TUNABLE = ("optimizer", "loss", "p_r", "p_drop", "p_prompt", "ema", "model.dropo
 # What a fine-tuned model takes over from its checkpoint. The first part gives the weights their meaning.
 BINDING = (
     *("model.name", "model.learned_positions", "model.self_conditioning", "model.cross_rotary", "model.experts"),
-    *("size", "tokenizer", "encoder.layer", "encoder.dim", "encoder.projection"),
+    *("size", "tokenizer", "encoder.layer", "encoder.dim", "encoder.projection", "encoder.kind", "encoder.options"),
 )
 INHERITED = (
     *("model", "size", "tokenizer", "encoder", "schedule", "noise", "p_uniform", "latent_path", "latent_masking"),
@@ -36,10 +36,11 @@ JOINT = (
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under their dotted keys."""
+    """Nested settings under their dotted keys. A plug-in's `options` stay whole, so that one left out is a change."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        nested = isinstance(value, dict) and f"{prefix}{key}" != "encoder.options"
+        flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
     return flat
 
 
@@ -69,6 +70,7 @@ def check_resume(old: dict[str, Any], new: dict[str, Any], where: str, same_text
     refused = {key: line for key, line in changes.items() if not within(key, (*FREE, "data") if same_text else FREE)}
     if not same_text:
         refused["data"] = "  the training text, or its tokens, are not the same"
+        refused["data"] += " (if the hub has moved on, set data.revision)" if new["data"]["kind"] == "hub" else ""
     tunable = all(within(key, TUNABLE) for key in refused)
     fix = "pass allow_changes=true to go on with these" if tunable else "repeat its settings to resume it"
     require(

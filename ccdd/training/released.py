@@ -6,6 +6,8 @@ from typing import Any
 # value, and a key at that value is left out of the default folder's name.
 ADDED_KEYS: dict[str, Any] = {
     "plugins": [],
+    "encoder.kind": None,
+    "encoder.options": {},
     "sampler.threshold": 0.9,
     "sampler.entropy_bound": 0.1,
     "trainer.background_checkpoints": "auto",

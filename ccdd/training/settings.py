@@ -10,7 +10,7 @@ from ccdd.common.errors import require
 from ccdd.common.options import Precision
 from ccdd.diffusion.objective import Objective
 from ccdd.diffusion.settings import LatentMasking, LatentPath, LatentWeight, TokenNoise, TokenWeight
-from ccdd.encoders.settings import EncoderSettings
+from ccdd.encoders.settings import EncoderSettings, kind_of
 from ccdd.evaluation.icl.settings import IclOptions
 from ccdd.evaluation.probing.settings import ProbeOptions
 from ccdd.models.settings import LikelihoodSettings
@@ -133,7 +133,7 @@ class TrainSettings:
 
     def idle_options(self) -> dict[str, str]:
         """The options that do nothing in this run, each with what it needs."""
-        name, lookup = self.model.name, self.encoder.name is None
+        name, lookup = self.model.name, kind_of(self.encoder.kind, self.encoder.name) == "lookup"
         needs = {
             "noise=gidd": (self.noise != "gidd", ["p_uniform"]),
             "an encoder other than lookup": (lookup, ["encoder.layer", "encoder.projection", "encoder.cache"]),

@@ -118,5 +118,11 @@ def test_remote_files_are_keyed_by_commit_and_found_again_without_the_hub(folder
     fsspec.filesystem("memory").rm(url)
     monkeypatch.setattr(datasets, "load_dataset_builder", unreachable)
     assert valid().folder == new.folder
+    pinned = make_source(config("hub", name="someone/text", valid_split="test"))
+    pinned.commit = "second"
+    assert prepare(pinned, "valid", bytewise, 7, cache).folder == new.folder
+    pinned.commit = "third"
+    with pytest.raises(UserError, match="no route"):
+        prepare(pinned, "valid", bytewise, 7, cache)
     with pytest.raises(UserError, match="no route"):
         valid("someone/other")

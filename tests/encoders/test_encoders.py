@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModel
+from transformers import AutoModel, AutoTokenizer
 
 from ccdd import UserError
 from ccdd.data.prepare import load_tokenizer, prepare
@@ -61,6 +61,26 @@ def test_a_checkpoints_state_gives_the_same_targets_and_refuses_other_weights(qw
     assert sum(value.numel() for value in encoder.state().values() if isinstance(value, torch.Tensor)) == 48 * 5
     with pytest.raises(UserError, match="other weights"):
         restore_encoder(encoder.state(), tokenizer, str(save_qwen3(tmp_path / "other", seed=1)))
+
+
+def test_documents_end_with_the_token_that_the_encoders_own_pipeline_appends(qwen3, roberta, gpt2, tmp_path):
+    own = AutoTokenizer.from_pretrained(qwen3)
+    tokenizer = load_tokenizer(str(qwen3), STORIES, 16, tmp_path)
+    assert [*tokenizer.encode("The cat"), tokenizer.eos_id] == own("The cat")["input_ids"]
+    assert tokenizer.eos_id != own.eos_token_id and encoder_of(qwen3, tokenizer=tokenizer).shares_tokenizer
+    for folder in map(str, (roberta, gpt2)):
+        assert load_tokenizer(folder, STORIES, 16, tmp_path).state() == Tokenizer.from_pretrained(folder).state()
+
+
+def test_an_encoder_of_the_first_release_keeps_the_declared_separator(qwen3, tmp_path):
+    own, chars = AutoTokenizer.from_pretrained(qwen3), load_tokenizer("chars", STORIES, 16, tmp_path)
+    state = encoder_of(qwen3, tokenizer=chars).stored()
+    assert restore_encoder(state, chars).own_tokenizer.eos_id == own.pad_token_id
+    released = restore_encoder({key: state[key] for key in state.keys() - {"kind", "tokenizer"}}, chars)
+    assert released.own_tokenizer.eos_id == own.eos_token_id
+    assert restore_encoder(released.stored(), chars).key == released.key
+    with pytest.raises(UserError, match="another tokenizer"):
+        restore_encoder(state | {"tokenizer": chars.fingerprint}, chars)
 
 
 def test_a_damaged_projection_is_fitted_again(qwen3, tmp_path):

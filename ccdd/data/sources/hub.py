@@ -41,6 +41,7 @@ class HubSource(ShardedSource):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.commit: str | None = None  # what `revision` stood for when the run started, if that is known
         require(self.name, "data=hub needs a data set. Set data.name to a hub id such as namespace/name, or a folder.")
         require(
             self.valid_split != self.train_split,
@@ -97,7 +98,7 @@ class HubSource(ShardedSource):
         from datasets import load_dataset_builder
 
         with self._reading(f"the data set {self.name}"):
-            builder = load_dataset_builder(self.name, self.config, revision=self.revision)
+            builder = load_dataset_builder(self.name, self.config, revision=self.commit or self.revision)
             if not builder.config.data_files:
                 raise FileNotFoundError("its files cannot be listed")
         return builder
@@ -105,12 +106,16 @@ class HubSource(ShardedSource):
     def _listing(self, split: SplitName, cache: Path) -> Listing:
         """The hub's answer, or its last one, so that a node without a connection finds text prepared earlier."""
         name = self._split_name(split)
-        memo = cache / "hub" / f"{fingerprint(self.name, self.config, self.revision, name)}.json"
+        revisions = dict.fromkeys([self.commit or self.revision, self.revision])
+        memos = [
+            cache / "hub" / f"{fingerprint(self.name, self.config, revision, name)}.json" for revision in revisions
+        ]
         local = os.path.isabs(self.name)
         try:
             splits = self._builder.config.data_files
         except UserError:
-            if local or (known := read_json(memo)) is None:
+            known = next(filter(self._is_of_commit, map(read_json, memos)), None)
+            if local or known is None:
                 raise
             logger.warning("Cannot reach %s, so the version that was last seen is used", self.name)
             return known
@@ -125,10 +130,14 @@ class HubSource(ShardedSource):
                 parts = self._builder.as_streaming_dataset(name).num_shards
         versions = [list(version) for version in files.origin_metadata]
         listing = {"files": [[url, version] for url, version in zip(files, versions, strict=True)], "parts": parts}
-        if not local and listing != read_json(memo):
-            with suppress(UserError), locked(memo):  # a read-only cache costs only the fallback
-                write_text(memo, json.dumps(listing))
+        for memo in memos:
+            if not local and listing != read_json(memo):
+                with suppress(UserError), locked(memo):  # a read-only cache costs only the fallback
+                    write_text(memo, json.dumps(listing))
         return listing
+
+    def _is_of_commit(self, listing: Listing | None) -> bool:
+        return listing is not None and (self.commit is None or any(self.commit in file[1] for file in listing["files"]))
 
     def _read_parquet(self, url: str, start: Anchor) -> Iterator[Record]:
         """Read directly, because a row group is a place to resume from."""

@@ -1,0 +1,38 @@
+"""Which commit of the Hugging Face hub a name stands for."""
+
+import os
+import re
+from typing import Any, Literal
+
+RepoType = Literal["model", "dataset"]
+
+
+def is_commit(revision: object) -> bool:
+    return isinstance(revision, str) and re.fullmatch("[0-9a-f]{40}", revision) is not None
+
+
+def commit_key(repo_type: RepoType, name: str, revision: str | None) -> str:
+    """What a run stores a commit under."""
+    return f"{repo_type}s/{name}@{revision or 'main'}"
+
+
+def with_data_commit(config: dict[str, Any], commits: dict[str, str]) -> dict[str, Any]:
+    """A run's settings with `data.revision` at the commit that it trained on, where its held-out text is."""
+    data = config.get("data", {})
+    commit = commits.get(commit_key("dataset", data.get("name", ""), data.get("revision")))
+    return config if commit is None else {**config, "data": {**data, "revision": commit}}
+
+
+def hub_commit(name: str, revision: str | None, repo_type: RepoType = "model") -> str | None:
+    """The commit that `revision` is now, or was when this machine last reached the hub.
+
+    None for a folder, and for a name that cannot be looked up: loading it will then say why.
+    """
+    if os.path.exists(os.path.expanduser(name)):
+        return None
+    import huggingface_hub
+
+    try:
+        return str(huggingface_hub.resolve_revision(name, repo_type=repo_type, revision=revision).resolved)
+    except Exception:  # the hub, HTTP and validation errors share no base class
+        return None
