@@ -2,6 +2,7 @@ defaults:
   - _self_
   - model: mdit
   - size: nano
+  - optimizer: adamw
   - encoder: lookup
   - schedule: paper
   - data: stories
@@ -28,7 +29,11 @@ validate_every: 500
 checkpoint_every: 500
 milestone_every: null  # also keep checkpoints/step-N.ckpt at this interval
 
+layers: dit  # the paper's; modern learns more from each step
+
 model:
+  backbone: null  # a plug-in's network, in place of the model's own
+  options: {}  # that network's own options
   dropout: 0.1
   learned_positions: false  # absolute positions beside the rotary ones; grids need them
   self_conditioning: false  # the network also sees its previous estimate of the latents
@@ -60,25 +65,33 @@ p_r: uniform  # how often it is hidden: a probability, or drawn for each sequenc
 p_drop: 0.15  # sequences trained without their latent, which guidance and ppl_bound need
 p_prompt: 0.1  # sequences with a clean prefix or clean stretches, which prompts and templates need
 
+schedule:  # the group sets lag and latent_scale
+  name: lagged  # or a plug-in's
+  options: {}  # that schedule's own options
+
 loss:
+  name: denoising  # or a plug-in's objective
+  options: {}  # that objective's own options
   token_weight: linear  # bound (m'/m), linear (2(1 - t)) or constant
   latent_weight: inverse_signal  # inverse_signal (1/(1 - t)), inverse_snr (t/(1 - t)) or constant; at most 10
   gamma_disc: 1.0
   gamma_cont: 1.0
   gamma_balance: 0.01  # moedit: keeps the experts in use
 
-optimizer:  # AdamW; `size` sets lr and warmup_steps
+optimizer:  # `size` sets lr and warmup_steps
+  _target_: null  # any torch optimizer, such as torch.optim.SGD; add its arguments, as in +optimizer.momentum=0.9
   betas: [0.9, 0.99]
   eps: 1.0e-9
   weight_decay: 0.02
   clip: 1.0  # the gradient's largest norm; 0 is off
-  decay: constant  # or cosine, to a tenth
+  decay: constant  # cosine goes to a tenth; wsd holds the rate for half the run, then lowers it linearly to 0
   max_skips: 10  # non-finite steps in a row that stop the run
 ema: 0.9999  # the decay of the weights' moving average; null keeps none
 
 validation:
   limit: 256  # sequences; null is all
   draws: 1  # noise draws for each
+  seed: null  # of that noise, whatever the training seed; null is 0, or what a resumed run began with
   monitor: null  # picks best.ckpt: ppl_bound (the default), ppl_paper, nll_joint_bound, or accuracy (the default on puzzles)
   p_r: 1.0  # for ppl_paper
   t_min: 0.001  # for nll_joint_bound
@@ -136,8 +149,8 @@ trainer:  # Lightning's own arguments take a plus, as in +trainer.max_time=00:04
   devices: auto  # on each node: a number, a list of GPUs, or auto (all GPUs, or one CPU process)
   num_nodes: 1
   strategy: auto  # auto (ddp on several devices), ddp, or fsdp (sharded)
-  precision: auto  # auto (bf16-mixed where the GPU has it), bf16-mixed or 32-true
-  compile: auto  # auto is on for GPUs that have bf16
+  precision: auto  # auto (bf16-mixed where the GPU or CPU has it natively), bf16-mixed or 32-true
+  compile: auto  # auto is on for GPUs that have bf16, and on a CPU with a C++ compiler if the run is long enough
   activation_checkpointing: false
   experts: auto  # moedit: split, grouped or dense; the same result, and task=speed tells which is fastest
   peak_tflops: null  # one device's peak rate, for MFU; null looks it up or measures it

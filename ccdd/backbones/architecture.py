@@ -1,17 +1,17 @@
 """Everything that fixes a network's shape. A checkpoint stores these fields."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from ccdd.common.errors import require
 
-BackboneKind = Literal["dit", "mmdit", "moedit", "ar", "looped", "outside"]
+Layers = Literal["dit", "modern"]
 IMPORTED_FORMS = ("tanh_gelu", "normed_input", "normed_output", "renormalised_routing")
 
 
 @dataclass(frozen=True)
 class Architecture:
-    kind: BackboneKind
+    kind: str  # a registered backbone, or `outside`
     vocab_size: int
     mask_id: int
     width: int
@@ -26,6 +26,8 @@ class Architecture:
     experts: int = 2  # MoEDiT
     active_experts: int = 1
     loops: int = 1  # looped: runs of the blocks in training
+    layers: Layers = "dit"
+    options: dict[str, Any] = field(default_factory=dict)  # a plug-in's own, as plain values
     # The forms that imported weights need.
     tanh_gelu: bool = False
     normed_input: bool = False  # the latent passes a norm and adaLN before its linear layer
@@ -44,8 +46,12 @@ class Architecture:
             f"model.active_experts is {self.active_experts}. Use 1 to model.experts ({self.experts}).",
         )
 
+    @property
+    def modern(self) -> bool:
+        return self.layers == "modern"
 
-def matched_depth(kind: BackboneKind, dit_depth: int) -> int:
+
+def matched_depth(kind: str, dit_depth: int) -> int:
     """The paper's proportions: 12 DiT blocks stand beside 6 MMDiT stages and 8 MoEDiT blocks."""
     return {"mmdit": (dit_depth + 1) // 2, "moedit": max(1, round(dit_depth * 2 / 3))}.get(kind, dit_depth)
 

@@ -25,7 +25,10 @@ class Streams(NamedTuple):
 
 
 class Backbone(nn.Module, ABC):
-    """Implements `ccdd.diffusion.denoiser.Denoiser`. A subclass supplies its block, and the walk through them."""
+    """Implements `ccdd.diffusion.denoiser.Denoiser`. A subclass supplies its block.
+
+    A block maps (states [B, L, D], context) to states. One with other inputs or outputs also needs its own `walk`.
+    """
 
     causal = False
 
@@ -42,7 +45,7 @@ class Backbone(nn.Module, ABC):
         self.positions = nn.Parameter(torch.randn(count, width) * (3 * width) ** -0.5) if count else None
         self.token_clock = ClockEmbedding(cond_dim)
         self.blocks = nn.ModuleList(self.make_block() for _ in range(architecture.depth))
-        self.token_norm = AdaptiveNorm(width, cond_dim, gated=False)
+        self.token_norm = AdaptiveNorm(architecture, gated=False)
         self.head = VocabularyHead(width, architecture.vocab_size, architecture.mask_id)
         if self.latent_dim:
             self.latent_clock = ClockEmbedding(cond_dim)
@@ -50,10 +53,10 @@ class Backbone(nn.Module, ABC):
             with torch.no_grad():  # start at the size of a token's embedding, which it would otherwise drown
                 self.latent_in.weight.mul_(width**-0.5)
                 self.latent_in.bias.mul_((self.latent_in.in_features / width) ** 0.5)
-            self.latent_norm = AdaptiveNorm(width, cond_dim, gated=False)
+            self.latent_norm = AdaptiveNorm(architecture, gated=False)
             self.latent_out = zero_linear(width, self.latent_dim)
         if architecture.normed_input:
-            self.latent_in_norm = AdaptiveNorm(self.latent_dim, cond_dim, gated=False)
+            self.latent_in_norm = AdaptiveNorm(architecture, gated=False, width=self.latent_dim)
         self.latent_out_norm = (
             nn.LayerNorm(self.latent_dim, bias=False) if architecture.normed_output else nn.Identity()
         )
@@ -61,13 +64,22 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def make_block(self) -> nn.Module: ...
 
-    @abstractmethod
     def walk(self, tokens: Tensor, latents: Tensor | None, context: Context) -> Iterator[Streams]:
-        """The states before the first block, and after each."""
+        """The states before the first block, and after each. By default one stream carries tokens and latents."""
+        states = tokens if latents is None else tokens + latents
+        yield Streams(states)
+        for block in self.blocks:
+            states = self.run(block, states, context)
+            yield Streams(states)
 
-    @abstractmethod
     def block_flops(self, length: int) -> int:
-        """Forward floating-point operations of one block, for one token of a sequence of this length."""
+        """Forward floating-point operations of one block, for one token. By default, those of its matrices."""
+        return 2 * sum(weight.numel() for weight in self.hidden_matrices()) // len(self.blocks)
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """What Muon trains: the blocks' linear layers, except narrow ones such as the clocks' and the routers'."""
+        layers = (module for module in self.blocks.modules() if isinstance(module, nn.Linear))
+        return [layer.weight for layer in layers if min(layer.weight.shape) >= self.architecture.width]
 
     def to_embed(self, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, int]:
         """The tokens to embed, and the position of the first."""

@@ -15,12 +15,16 @@ from ccdd.diffusion.denoiser import Routing
 def choose_dispatch(
     wanted: Dispatch | Literal["auto"], architecture: Architecture, device: torch.device, bf16: bool
 ) -> Dispatch:
-    """Before Hopper, torch's grouped product is itself a loop that waits for the device."""
+    """`auto` groups on Hopper alone. Before it, torch's grouped product is itself a loop that waits for the device.
+
+    On Blackwell that kernel is reported to give NaNs, and wrong gradients for an expert without tokens
+    (pytorch/pytorch#172439 and #193633). `ccdd check` tests it on the device at hand.
+    """
     can_group = bf16 and architecture.width % 8 == 0
     require(wanted != "grouped" or can_group, "experts=grouped needs bf16, and a width that is a multiple of 8.")
     if wanted != "auto":
         return wanted
-    if device.type == "cuda" and can_group and torch.cuda.get_device_capability(device)[0] in (9, 10):
+    if device.type == "cuda" and can_group and torch.cuda.get_device_capability(device)[0] == 9:
         return "grouped"
     return "dense" if device.type == "cuda" and architecture.experts <= 2 * architecture.active_experts else "split"
 
@@ -31,7 +35,7 @@ class Experts(nn.Module):
         width, count = architecture.width, architecture.experts
         self.active, self.renormalised = architecture.active_experts, architecture.renormalised_routing
         self.router = nn.Linear(width, count, bias=False)
-        self.experts = nn.ModuleList(MLP(width, architecture.tanh_gelu) for _ in range(count))
+        self.experts = nn.ModuleList(MLP(architecture) for _ in range(count))
         self.dispatch: Dispatch = "split"
 
     def forward(self, states: Tensor, real: Tensor | None) -> tuple[Tensor, Routing]:

@@ -112,6 +112,13 @@ class VocabularyHead(nn.Module):
 
         self.kernel = kernel
 
+    @torch.no_grad()
+    def start_at_unigram(self, tokens: Tensor) -> None:
+        """Predict the frequencies of `tokens` [N]. Unseen tokens share about the chance of meeting a new one."""
+        counts = tokens.bincount(minlength=len(self.bias))
+        logs = (counts + counts.count_nonzero() / (~self.banned).sum()).log()
+        self.bias.copy_(logs - logs.mean())
+
     def _offset(self) -> Tensor:
         return self.bias.masked_fill(self.banned, -torch.inf)
 

@@ -1,4 +1,7 @@
-"""The layers that every backbone is made of. States are [B, L, D] unless said otherwise."""
+"""The layers that every backbone is made of. States are [B, L, D] unless said otherwise.
+
+Each has the paper's form under `layers=dit`, and under `layers=modern` one that learns more from a step.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,9 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ccdd.backbones.architecture import Architecture
 from ccdd.diffusion.denoiser import Cache
 
 MLP_RATIO = 4
+CONVOLUTION_WIDTH = 5
+RMS_EPS = 1e-6
 
 
 class Context(NamedTuple):
@@ -68,33 +74,46 @@ class ClockEmbedding(nn.Module):
 class AdaptiveNorm(nn.Module):
     """adaLN-Zero: a weight-only norm, shifted and scaled by the clocks, and the gate of the branch that follows.
 
+    Modern layers take an RMS norm and have no gate, since their branches start at zero.
     With `streams`, states are [B, streams, L, D] and each stream has its own modulation.
     """
 
-    def __init__(self, width: int, cond_dim: int, gated: bool = True, streams: int | None = None) -> None:
+    def __init__(
+        self, architecture: Architecture, gated: bool = True, streams: int | None = None, width: int | None = None
+    ) -> None:
         super().__init__()
+        self.modern, width = architecture.modern, width or architecture.width
         self.weight = nn.Parameter(torch.ones(width))
-        self.shape = (*([streams] if streams else []), 1, 2 + gated, width)
-        self.modulation = zero_linear(cond_dim, math.prod(self.shape))
+        self.shape = (*([streams] if streams else []), 1, 3 if gated and not self.modern else 2, width)
+        self.modulation = zero_linear(architecture.cond_dim, math.prod(self.shape))
 
-    def forward(self, states: Tensor, condition: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, states: Tensor, condition: Tensor) -> tuple[Tensor, Tensor | None]:
         shift, scale, *gate = self.modulation(condition).unflatten(-1, self.shape).unbind(-2)
-        normed = F.layer_norm(states, self.weight.shape)
-        return torch.addcmul(shift, normed, self.weight * (1 + scale.float())), *gate
+        normed = rms_norm(states) if self.modern else F.layer_norm(states, self.weight.shape)
+        return torch.addcmul(shift, normed, self.weight * (1 + scale.float())), gate[0] if gate else None
 
 
-def add_branch(states: Tensor, gate: Tensor, branch: Tensor, dropout: float, training: bool) -> Tensor:
-    return torch.addcmul(states, gate, F.dropout(branch, dropout, training))
+def rms_norm(states: Tensor) -> Tensor:
+    return F.rms_norm(states, states.shape[-1:], eps=RMS_EPS)
+
+
+def add_branch(states: Tensor, gate: Tensor | None, branch: Tensor, dropout: float, training: bool) -> Tensor:
+    branch = F.dropout(branch, dropout, training)
+    return states + branch if gate is None else torch.addcmul(states, gate, branch)
 
 
 class Attention(nn.Module):
     """Attention through torch's fused kernels: over `states` itself, or over `source`."""
 
-    def __init__(self, width: int, heads: int, rotary: bool = True) -> None:
+    def __init__(self, architecture: Architecture, rotary: bool = True) -> None:
         super().__init__()
-        self.heads, self.rotary = heads, rotary
+        width, self.heads, self.rotary = architecture.width, architecture.heads, rotary
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
+        # Normed queries and keys bound a score by the root of the head size, which this gain can lift.
+        self.query_gain = nn.Parameter(torch.ones(width // self.heads)) if architecture.modern else None
+        if architecture.modern:
+            nn.init.zeros_(self.out.weight)
 
     def forward(self, states: Tensor, context: Context, source: Tensor | None = None) -> Tensor:
         width = states.shape[-1]
@@ -104,6 +123,8 @@ class Attention(nn.Module):
             to_query, to_pair = self.qkv.weight.split([width, 2 * width])
             parts = (F.linear(states, to_query), *F.linear(source, to_pair).chunk(2, -1))
         query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in parts)
+        if self.query_gain is not None:
+            query, key = (rms_norm(query) * self.query_gain).to(value.dtype), rms_norm(key).to(value.dtype)
         if self.rotary:
             query, key = rotate(query, context), rotate(key, context)
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
@@ -125,26 +146,60 @@ class Attention(nn.Module):
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
 
 
-class MLP(nn.Module):
-    def __init__(self, width: int, tanh_gelu: bool) -> None:
+class ShortConvolution(nn.Module):
+    """Adds to each channel a learned mixture of the same channel at nearby positions. States are [B, ..., L, D]."""
+
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.activation = nn.GELU("tanh" if tanh_gelu else "none")
+        bound = CONVOLUTION_WIDTH**-0.5
+        self.weight = nn.Parameter(torch.empty(CONVOLUTION_WIDTH, width).uniform_(-bound, bound))
+
+    def forward(self, states: Tensor, context: Context) -> Tensor:
+        length, reach, cache = states.shape[-2], CONVOLUTION_WIDTH - 1, context.cache
+        if not context.causal:
+            visible = states if context.real is None else states * context.real.view(*states.shape[:-1], 1)
+            window = F.pad(visible, (0, 0, reach // 2, reach // 2))
+        elif cache is not None and self in cache.recent:
+            window = torch.cat([cache.recent[self], states], -2)
+        else:
+            window = F.pad(states, (0, 0, reach, 0))
+        if context.causal and cache is not None:
+            cache.recent[self] = window[..., -reach:, :]
+        for offset, weight in enumerate(self.weight):
+            states = torch.addcmul(states, window[..., offset : offset + length, :], weight)
+        return states
+
+
+class MLP(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        width, self.modern = architecture.width, architecture.modern
+        self.approximation = "tanh" if architecture.tanh_gelu else "none"
         self.up = nn.Linear(width, MLP_RATIO * width)
-        self.down = nn.Linear(MLP_RATIO * width, width)
+        self.down = (zero_linear if self.modern else nn.Linear)(MLP_RATIO * width, width)
+
+    def activation(self, widened: Tensor) -> Tensor:
+        if self.modern:
+            positive = F.relu(widened)
+            return positive * positive  # autocast would take `square` to float32
+        return F.gelu(widened, approximate=self.approximation)
 
     def forward(self, states: Tensor, context: Context | None = None) -> Tensor:
         return self.down(self.activation(self.up(states)))
 
 
 class Residual(nn.Module):
-    """states + gate · dropout(layer(adaLN(states)))."""
+    """states + gate · dropout(layer(adaLN(states))). With `convolved`, the layer also reads the nearby positions."""
 
-    def __init__(self, layer: nn.Module, width: int, cond_dim: int, dropout: float) -> None:
+    def __init__(self, layer: nn.Module, architecture: Architecture, convolved: bool = False) -> None:
         super().__init__()
-        self.norm = AdaptiveNorm(width, cond_dim)
+        self.norm = AdaptiveNorm(architecture)
+        self.convolution = ShortConvolution(architecture.width) if convolved else None
         self.layer = layer
-        self.dropout = dropout
+        self.dropout = architecture.dropout
 
     def forward(self, states: Tensor, context: Context) -> Tensor:
         normed, gate = self.norm(states, context.condition)
+        if self.convolution is not None:
+            normed = self.convolution(normed, context)
         return add_branch(states, gate, self.layer(normed, context), self.dropout, self.training)

@@ -18,16 +18,16 @@ class StreamStage(nn.Module):
         super().__init__()
         self.dropout = architecture.dropout
         self.joint = Block(architecture)
-        self.cross_norm = AdaptiveNorm(architecture.width, architecture.cond_dim)
+        self.cross_norm = AdaptiveNorm(architecture)
         # Without rotary positions here, a position of an all-mask input cannot find its own latent.
-        self.cross = Attention(architecture.width, architecture.heads, rotary=architecture.cross_rotary)
+        self.cross = Attention(architecture, rotary=architecture.cross_rotary)
         self.plain = Block(architecture)
 
-    def begin(self, states: Tensor, context: Context) -> tuple[Tensor, ...]:
+    def begin(self, states: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor | None]:
         states = self.joint.attention(states, context)
         return states, *self.cross_norm(states, context.condition)
 
-    def finish(self, states: Tensor, normed: Tensor, gate: Tensor, other: Tensor, context: Context) -> Tensor:
+    def finish(self, states: Tensor, normed: Tensor, gate: Tensor | None, other: Tensor, context: Context) -> Tensor:
         states = add_branch(states, gate, self.cross(normed, context, other), self.dropout, self.training)
         return self.plain(self.joint.mlp(states, context), context)
 

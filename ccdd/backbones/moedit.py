@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ccdd.backbones.architecture import Architecture
 from ccdd.backbones.base import Backbone, Streams
 from ccdd.backbones.experts import Experts
-from ccdd.backbones.layers import AdaptiveNorm, Attention, Context, add_branch
+from ccdd.backbones.layers import AdaptiveNorm, Attention, Context, ShortConvolution, add_branch
 from ccdd.common.registry import register
 from ccdd.diffusion.denoiser import Routing
 
@@ -16,11 +16,11 @@ from ccdd.diffusion.denoiser import Routing
 class MoEBlock(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        width, cond_dim = architecture.width, architecture.cond_dim
         self.dropout = architecture.dropout
-        self.attention_norm = AdaptiveNorm(width, cond_dim, streams=2)
-        self.attention = Attention(width, architecture.heads)
-        self.experts_norm = AdaptiveNorm(width, cond_dim, streams=2)
+        self.attention_norm = AdaptiveNorm(architecture, streams=2)
+        self.attention = Attention(architecture)
+        self.experts_norm = AdaptiveNorm(architecture, streams=2)
+        self.convolution = ShortConvolution(architecture.width) if architecture.modern else None
         self.experts = Experts(architecture)
 
     def forward(self, states: Tensor, context: Context) -> tuple[Tensor, Routing]:
@@ -29,6 +29,8 @@ class MoEBlock(nn.Module):
         mixed = self.attention(normed.flatten(1, 2), context)
         states = add_branch(states, gate, mixed.view_as(states), self.dropout, self.training)
         normed, gate = self.experts_norm(states, context.condition)
+        if self.convolution is not None:
+            normed = self.convolution(normed, context)
         mixed, routing = self.experts(normed.flatten(1, 2), context.real)
         return add_branch(states, gate, mixed.view_as(states), self.dropout, self.training), routing
 

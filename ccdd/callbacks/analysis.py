@@ -2,14 +2,14 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from ccdd.callbacks.ema import EMA
 from ccdd.common.errors import UserError, require
 from ccdd.data.corpus import Source
 from ccdd.evaluation.icl.data import DataSets
@@ -21,34 +21,39 @@ from ccdd.evaluation.probing.probes import Prober, shortage
 from ccdd.evaluation.probing.problems import ProblemSet, plan_generation
 from ccdd.evaluation.probing.settings import ProbeOptions
 from ccdd.models.model import Model
+from ccdd.modules.statistics import Statistics
 from ccdd.puzzles.source import PuzzleSource
 
 log = logging.getLogger(__name__)
-Wrapper = Callable[[], AbstractContextManager]
 
 
 class Analysis(Callback):
-    """Runs every so many steps and at the last, inside the `wrappers`. It must come after the EMA callback."""
+    """Runs every so many optimizer steps and at the last, on the averaged weights if an EMA callback precedes it."""
 
     name: str
 
-    def __init__(self, every: int, batch_size: int) -> None:
-        self.every, self.batch_size = every, batch_size
-        self.wrappers: Sequence[Wrapper] = ()
+    def __init__(self, every: int | None, batch_size: int) -> None:
+        require(every is not None and every >= 1, f"{self.name}.every is {every}. Give the steps between two runs.")
+        self.every, self.batch_size = every or 1, batch_size
 
     @abstractmethod
     def measure(self, model: Model, seed: int, is_first_rank: bool) -> dict[str, float | None]:
         """Every rank makes the same passes. Only the first rank's figures are logged."""
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
-        if trainer.global_step % self.every and trainer.global_step != trainer.max_steps:
+        out_of_epochs = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        last = trainer.global_step == trainer.max_steps or out_of_epochs
+        if pl_module.grad_norm is None or (trainer.global_step % self.every and not last):
             return
         with ExitStack() as stack:
-            for wrapper in self.wrappers:
-                stack.enter_context(wrapper())
+            for callback in trainer.callbacks:  # type: ignore[attr-defined]
+                if isinstance(callback, Statistics):
+                    stack.enter_context(callback.untimed())
+                elif isinstance(callback, EMA):
+                    stack.enter_context(callback.averaged())
             try:
                 figures = self.measure(
-                    stack.enter_context(pl_module.as_model()), pl_module.recipe.seed, trainer.is_global_zero
+                    stack.enter_context(pl_module.as_model()), pl_module.recipe.validation_seed, trainer.is_global_zero
                 )
             except UserError as error:
                 log.warning(f"Step {trainer.global_step}: {self.name} is skipped. {error}")
@@ -60,7 +65,6 @@ class Probing(Analysis):
     name = "probe"
 
     def __init__(self, options: ProbeOptions, source: Source, batch_size: int) -> None:
-        assert options.every is not None
         super().__init__(options.every, batch_size)
         require(
             options.chosen != "puzzles" or isinstance(source, PuzzleSource),
@@ -102,7 +106,6 @@ class InContextLearning(Analysis):
     name = "icl"
 
     def __init__(self, options: IclOptions, batch_size: int) -> None:
-        assert options.every is not None
         super().__init__(options.every, batch_size)
         if not (options.binary or options.file or options.folder):
             options = replace(options, binary="words")

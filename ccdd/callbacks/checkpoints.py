@@ -83,7 +83,6 @@ class Checkpoints(Callback):
         self.signal = number
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        trainer.datamodule.consumed(batch)  # type: ignore[attr-defined]
         validates = trainer.global_step % (trainer.val_check_interval or 1) == 0 or is_last_step(trainer)
         if not validates:  # otherwise the checkpoint waits for the score
             self._finish_step(trainer, [])

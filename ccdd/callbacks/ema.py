@@ -1,4 +1,4 @@
-"""An exponential moving average of the denoiser, kept beside the raw weights and used for validation."""
+"""An exponential moving average of the denoiser, kept beside the raw weights and used for evaluation."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,30 +9,43 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from ccdd.common.errors import require
+
 
 class EMA(Callback):
     """Each average is stored like its weight, so a sharded model has a sharded average."""
 
-    def __init__(self, decay: float) -> None:
-        self.decay = decay
+    def __init__(self, decay: float = 0.9999) -> None:
+        require(0 <= decay < 1, f"The decay of the moving average is {decay}. It must be at least 0 and below 1.")
+        self.decay, self.step = decay, 0
         self.weights: dict[str, Tensor] = {}
         self.averages: dict[str, Tensor] = {}
         self.restored: dict[str, Tensor] = {}
+        self.module: LightningModule | None = None
+
+    @torch.no_grad()
+    def _attach(self, module: LightningModule) -> None:
+        """Start from a checkpoint's average, else from the one kept for this module, else from its weights."""
+        earlier = self.averages if module is self.module else self.restored
+        self.module, self.weights, self.averages = module, dict(module.named_parameters()), {}
+        for name, weight in self.weights.items():
+            average = earlier.get(name, weight)
+            if isinstance(weight, DTensor) and not isinstance(average, DTensor):
+                average = distribute_tensor(average, weight.device_mesh, weight.placements, src_data_rank=None)
+            self.averages[name] = average.detach().to(weight.device, copy=earlier is self.restored)
+        self.restored = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.weights = dict(pl_module.named_parameters())
-        self.averages = {name: weight.detach().clone() for name, weight in self.weights.items()}
-        for name, stored in self.restored.items():
-            average = self.averages[name]
-            if isinstance(average, DTensor):
-                stored = distribute_tensor(stored, average.device_mesh, average.placements, src_data_rank=None)
-            average.copy_(stored)
-        self.restored = {}
+        self._attach(pl_module)
+        self.step = trainer.global_step
 
     @torch.no_grad()
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.global_step == self.step:  # gradients are accumulating
+            return
+        self.step = trainer.global_step
         # The warm-up makes the average span about the last tenth of a run, until `decay` is the shorter.
-        decay = min(self.decay, trainer.global_step / (trainer.global_step + 9))
+        decay = min(self.decay, self.step / (self.step + 9))
         torch._foreach_lerp_(list(self.averages.values()), list(self.weights.values()), 1 - decay)
 
     @torch.no_grad()
@@ -50,18 +63,26 @@ class EMA(Callback):
         finally:
             self._swap()
 
+    @torch.inference_mode(False)  # an average that is made here must still be able to follow training
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._attach(pl_module)
         self._swap()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._swap()
 
+    on_test_start = on_predict_start = on_validation_start
+    on_test_end = on_predict_end = on_validation_end
+
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["ema"] = {}
+        """A whole state dict: buffers are as they stand, and a tied weight is there under each of its names."""
+        wholes = {}
         for name, average in self.averages.items():
             whole = average.full_tensor() if isinstance(average, DTensor) else average  # every rank takes part
             if trainer.is_global_zero:
-                checkpoint["ema"][name] = whole.cpu()
+                wholes[id(self.weights[name])] = whole.cpu()
+        named = pl_module.named_parameters(remove_duplicate=False)
+        checkpoint["ema"] = checkpoint["state_dict"] | {name: wholes[id(w)] for name, w in named if id(w) in wholes}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self.restored = checkpoint.get("ema", {})
+        self.module, self.restored = None, checkpoint.get("ema", {})

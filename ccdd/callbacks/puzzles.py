@@ -14,7 +14,7 @@ class PuzzleAccuracy(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         with pl_module.as_model() as model:
-            answers = solve(model, self.prompts, model.spec.sampler, pl_module.recipe.seed, self.batch_size)
+            answers = solve(model, self.prompts, model.spec.sampler, pl_module.recipe.validation_seed, self.batch_size)
         correct = sum(
             self.rules.grade(prompt, answer.text) for prompt, answer in zip(self.prompts, answers, strict=True)
         )

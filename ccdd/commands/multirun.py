@@ -50,9 +50,7 @@ def _run_training(job: Job) -> int:
     from ccdd.training.launch import starts_ranks
 
     import_named_plugins(job.config)
-    if starts_ranks(
-        checked_settings(job.config).trainer
-    ):  # Lightning gives each rank this process's command line
+    if starts_ranks(checked_settings(job.config).trainer):  # Lightning gives each rank this process's command line
         return job.run_in_new_process()
     try:
         return exit_status(job.command, job.run)
@@ -139,9 +137,7 @@ class Sweep:
         log.info(f"Launching {len(self.jobs)} runs in {self.folder}, and waiting for them. Their logs are in {logs}.")
         try:
             results = launcher.launch([[f"+job={number}"] for number in range(len(self.jobs))], initial_job_idx=0)
-        except (
-            RuntimeError
-        ) as error:  # from submitit: no SLURM here, a refused submission, or a killed job
+        except RuntimeError as error:  # from submitit: no SLURM here, a refused submission, or a killed job
             raise UserError(
                 f"The launcher failed: {first_line(error)}\nCheck the hydra.launcher options and the logs in {logs}. "
                 "The same command resumes the sweep, and without hydra/launcher it runs on this machine."

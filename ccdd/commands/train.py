@@ -3,7 +3,7 @@
 from typing import Any
 
 from ccdd.commands.config import read_settings
-from ccdd.commands.targets import instantiated
+from ccdd.commands.targets import instantiated, optimizer_maker
 from ccdd.common.options import validated
 from ccdd.training.extensions import TARGET, check_extensions
 from ccdd.training.settings import TrainSettings
@@ -29,4 +29,9 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     # `name: csv` is what the default logger leaves behind under +logger._target_=...
     logger = {key: value for key, value in settings.logger.items() if (key, value) != ("name", "csv")}
     loggers = [instantiated(logger, "logger", Logger)] if TARGET in logger else []  # type: ignore[type-abstract]
-    train(config, chosen, lambda: read_settings("train", []), Additions(callbacks, loggers))
+    train(
+        config,
+        chosen,
+        lambda: read_settings("train", []),
+        Additions(callbacks, loggers, optimizer_maker(settings.optimizer.external)),
+    )

@@ -30,7 +30,17 @@ def device_name(device: torch.device) -> str:
 
 
 def has_bf16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    """Whether it multiplies bfloat16 natively. Elsewhere torch emulates that, more slowly than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def repays_compiling(device: torch.device, steps: int, flops: float) -> bool:
+    """For a run of so many steps and operations. It follows from the settings, so every rank and restart agrees."""
+    if device.type == "cuda":
+        return has_bf16(device)
+    return False
 
 
 def uses_bf16(precision: Precision, device: torch.device) -> bool:

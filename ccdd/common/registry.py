@@ -87,6 +87,13 @@ def lookup(kind: Kind, name: str, option: str | None = None) -> Any:
     return _PARTS[kind, name]
 
 
+def name_of(kind: Kind, part: Any) -> str:
+    """The name that a stored file gives this part."""
+    found = [name for (other, name), known in _PARTS.items() if other == kind and _origin(known) == _origin(part)]
+    require(found, f"{_origin(part)} must be registered before it can be stored: @ccdd.register({kind!r}, 'a_name').")
+    return found[0]
+
+
 def import_plugins(modules: Iterable[str]) -> None:
     """Import the modules that the user's command names, from the installed packages or the working folder."""
     for module in modules:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
 from ccdd.common.errors import require
+from ccdd.common.storage import cache_root
 from ccdd.data.batch import Batch
 from ccdd.data.checksums import Rows
 from ccdd.data.corpus import Source
@@ -17,22 +18,28 @@ from ccdd.data.loaders import EvaluationBatches, evaluation_batches, prefetched,
 from ccdd.data.order import rank_slots
 from ccdd.data.prepare import prepare
 from ccdd.data.read_ahead import ReadAhead
+from ccdd.data.sources.build import make_source
 from ccdd.data.sources.shards import ShardedSource
 from ccdd.data.store import Split
 from ccdd.data.stream import Stream, merge_positions
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 
+ENDLESS = 2**31 - 1
+VALIDATION_BATCH = 32
+
 
 @dataclass(frozen=True)
-class EndlessBatches:
+class TrainingBatches:
+    """Each pass goes on from where the Trainer stands. Given a length, Lightning stops there and never reads ahead."""
+
     batches: Callable[[], Iterator[Batch]]
+    length: int
 
     def __iter__(self) -> Iterator[Batch]:
         return self.batches()
 
     def __len__(self) -> int:
-        """Given a length, Lightning does not read ahead to look for the end."""
-        return 2**31 - 1
+        return self.length
 
 
 class TextDataModule(LightningDataModule):
@@ -60,6 +67,7 @@ class TextDataModule(LightningDataModule):
         self.seed = seed
         self.valid_limit = valid_limit
         self.latents: Rows | None = None  # [N, L, d] float16, by training row
+        self.fill_latents: Callable[..., Rows] | None = None  # (device, progress) → `latents`
         self._position: dict[str, Any] | None = None
         self._text: Split | Stream
         if isinstance(source, ShardedSource) and source.streaming:
@@ -70,6 +78,30 @@ class TextDataModule(LightningDataModule):
         self.valid: Split = prepare(source, "valid", tokenizer, seq_len, cache, workers)
         self.key: str = self._text.key
 
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: str | Path, **_: Any) -> Self:  # type: ignore[override]
+        """The data of a `.ckpt` file's run. Lightning's own method would import what a checkpoint names."""
+        stored = torch.load(checkpoint_path, map_location="cpu", weights_only=True, mmap=True)["ccdd"]
+        return cls.from_config(
+            stored["config"], make_source(stored["config"]["data"]), Tokenizer.from_state(stored["model"]["tokenizer"])
+        )
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], source: Source, tokenizer: Tokenizer) -> Self:
+        return cls(
+            source,
+            tokenizer,
+            eval_batch_size=config["micro_batch_size"] or VALIDATION_BATCH,
+            cache=cache_root(config["cache_dir"]),
+            valid_limit=config["validation"]["limit"],
+            **{key: config[key] for key in ("seq_len", "batch_size", "seed", "workers")},
+        )
+
+    def setup(self, stage: str) -> None:
+        """Every rank has started by now, so they share the work on the latent cache."""
+        if stage == "fit" and self.fill_latents is not None and self.trainer is not None:
+            self.latents = self.fill_latents(self.trainer.strategy.root_device, progress=self.trainer.is_global_zero)
+
     def sample_batch(self, rows: int) -> Batch:
         """Exactly `rows` training rows, spread over the corpus and the same each time. A small corpus repeats."""
         if isinstance(self._text, Stream):
@@ -77,15 +109,29 @@ class TextDataModule(LightningDataModule):
         return self._text.batch(np.arange(rows) * len(self._text) // rows)
 
     def train_dataloader(self) -> ReadAhead:
+        """An epoch has as many rows as the corpus, rounded up to whole batches. A stream has no epochs."""
         rank_slots(self.batch_size, *self._ranks())
-        return ReadAhead(EndlessBatches(self._training_batches))
+        trainer = self.trainer
+        by_steps = trainer is not None and trainer.max_epochs == -1 and trainer.check_val_every_n_epoch is None
+        if self.train is None and trainer is not None:
+            ends = trainer.max_epochs == -1 or trainer.max_steps > 0 or trainer.limit_train_batches > 1
+            require(ends, "A stream has no epochs. Give the Trainer max_steps or max_time, and a val_check_interval.")
+        length = ENDLESS if by_steps or self.train is None else -(-len(self.train) // self.batch_size)
+        return ReadAhead(TrainingBatches(self._training_batches, length), self._hand_over)
+
+    def _hand_over(self, batch: Batch) -> None:
+        """Batches are read ahead, so only the one that training takes says where a stream stands."""
+        self._position = batch.position
 
     def val_dataloader(self) -> EvaluationBatches:
         return evaluation_batches(self.valid, self.eval_batch_size, self.valid_limit, *self._ranks())
 
-    def consumed(self, batch: Batch) -> None:
-        """Call after each optimizer step. Batches are read ahead, so only this says where a stream stands."""
-        self._position = batch.position
+    def test_dataloader(self) -> EvaluationBatches:
+        """All of the held-out text."""
+        return evaluation_batches(self.valid, self.eval_batch_size, None, *self._ranks())
+
+    def predict_dataloader(self) -> EvaluationBatches:
+        return self.val_dataloader()
 
     def state_dict(self) -> dict[str, Any]:
         """A collective when streaming on several ranks. A prepared split needs nothing but the trainer's step."""
@@ -103,9 +149,10 @@ class TextDataModule(LightningDataModule):
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
     def _training_batches(self) -> Iterator[Batch]:
-        step = self.trainer.global_step if self.trainer else 0
+        step = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed if self.trainer else 0
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         if isinstance(self._text, Stream):
+            self._position = self._position if step else None
             reached = self._position["step"] if self._position else 0
             require(
                 reached == step,

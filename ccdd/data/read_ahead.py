@@ -1,6 +1,6 @@
 """Batches whose next error can be known before the step that would meet it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -8,8 +8,8 @@ from typing import Any
 class ReadAhead:
     """Wraps a loader. It reads ahead only when `next_error` asks, and by one batch."""
 
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
+    def __init__(self, loader: Any, on_yield: Callable[[Any], None]) -> None:
+        self.loader, self.on_yield = loader, on_yield
         self._batches: Iterator[Any] = iter(())
         self._ahead: list[Any] = []
         self._error: Exception | None = None
@@ -21,6 +21,7 @@ class ReadAhead:
         self._batches, self._ahead, self._error = iter(self.loader), [], None
         try:
             while (error := self.next_error()) is None and self._ahead:
+                self.on_yield(self._ahead[0])
                 yield self._ahead.pop()
             if error is not None:
                 raise error

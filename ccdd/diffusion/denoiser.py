@@ -17,6 +17,7 @@ class Cache:
 
     length: int = 0  # causal: the positions that it has seen
     attended: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # causal: each layer's keys and values
+    recent: dict[object, Tensor] = field(default_factory=dict)  # causal: each convolution's last inputs
     states: Tensor | None = None  # looped: [B, L, D] after the last loop
     outside: Any = None  # an outside causal model's own cache
 
@@ -26,10 +27,11 @@ class Cache:
             layer: (keys.expand(rows, -1, -1, -1), values.expand(rows, -1, -1, -1))
             for layer, (keys, values) in self.attended.items()
         }
+        recent = {layer: inputs.expand(rows, -1, -1) for layer, inputs in self.recent.items()}
         outside = deepcopy(self.outside)
         if outside is not None:
             outside.batch_repeat_interleave(rows)
-        return Cache(self.length, attended, None, outside)
+        return Cache(self.length, attended, recent, outside=outside)
 
 
 class Inputs(NamedTuple):

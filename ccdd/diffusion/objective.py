@@ -6,77 +6,66 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ccdd.common.errors import require
-from ccdd.diffusion.denoiser import Inputs, Routing, Trainable, TrainableHead
+from ccdd.common.registry import register
+from ccdd.diffusion.denoiser import Denoised, Inputs, Routing, Trainable, TrainableHead
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Clean, Process
-from ccdd.diffusion.settings import LatentWeight, TokenWeight
+from ccdd.diffusion.settings import ObjectiveOptions
 
 TIME_MARGIN = 1e-4  # training times keep this far from 0 and 1, where weights diverge
 MAX_LATENT_WEIGHT = 10.0
 ROUND = 64  # rows of the head, for a GPU's matrix kernels
 
 
+class Loss(NamedTuple):
+    """A sum, not a mean: it is divided by the tokens of the whole step, however that is split up."""
+
+    value: Tensor
+    weight: float = 1.0  # in the total; with 0 it is only logged
+    over: Literal["scored", "real"] = "scored"  # the tokens that it is a mean over: real ones include the prompts
+
+    def mean(self, scored: int, real: int) -> Tensor:
+        return self.value / (scored if self.over == "scored" else real)
+
+
 class Losses(NamedTuple):
-    """Sums, not means: the caller divides by the tokens of the whole step, however that is split up."""
-
-    tokens: Tensor  # weighted token loss, over the scored tokens
-    latents: Tensor  # weighted squared error, over the real tokens
-    latent_error: Tensor  # the same without its weight
-    balance: Tensor  # the router's loss, over the real tokens
+    terms: dict[str, Loss]  # each is logged as train/<name>
     head_rows: int  # positions that the vocabulary head was applied to
-    routing: Routing | None
+    routing: Routing | None = None
+
+    def total(self, scored: int, real: int) -> Tensor:
+        """This part's share of the mean loss of a step that has so many scored and real tokens."""
+        first, *others = (
+            term._replace(value=term.weight * term.value).mean(scored, real) for term in self.terms.values()
+        )
+        return sum(others, first)
 
 
-class _Noised(NamedTuple):
+class Corrupted(NamedTuple):
+    """A batch after the forward process."""
+
     t: Tensor  # [B]
-    m: Tensor  # [B]
+    m: Tensor  # [B]: the token clock
     tokens: Tensor  # [B, L]
     needed: Tensor  # [B, L] bool: where the head is applied
+    latents: Tensor | None = None  # [B, L, d], zero where they are dropped
+    kept: Tensor | None = None  # [B] bool: the rows whose latents are not dropped
+    count: int | None = None  # how many positions are needed, if that is known without reading the device
+
+    def positions(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The needed rows and columns, at a weight of 1. A known count is rounded up with others, at weight 0."""
+        flat, length = self.needed.flatten(), self.needed.shape[1]
+        if self.count is None:
+            places = flat.nonzero()[:, 0]
+        else:
+            places = (~flat).byte().argsort(stable=True)[: -(-self.count // ROUND) * ROUND]
+        return places // length, places % length, flat[places].float()
 
 
-def _positions(needed: Tensor, count: int | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Their rows and columns, and a weight of 1. A known count is rounded up, with others at a weight of 0."""
-    flat = needed.flatten()
-    places = (
-        flat.nonzero()[:, 0] if count is None else (~flat).byte().argsort(stable=True)[: -(-count // ROUND) * ROUND]
-    )
-    return places // needed.shape[1], places % needed.shape[1], flat[places].float()
-
-
+@register("objective", "denoising")
 @dataclass(frozen=True)
-class Objective:
-    token_weight: TokenWeight = "linear"
-    latent_weight: LatentWeight = "inverse_signal"
-    gamma_disc: float = 1.0
-    gamma_cont: float = 1.0
-    gamma_balance: float = 0.01
-    p_r: float | Literal["uniform"] = "uniform"
-    p_drop: float = 0.15
-    p_prompt: float = 0.0
-
-    def __post_init__(self) -> None:
-        for name in ("p_r", "p_drop", "p_prompt"):
-            value = getattr(self, name)
-            require(value == "uniform" or 0 <= value <= 1, f"{name} is {value}. It is a probability, from 0 to 1.")
-        for name in ("gamma_disc", "gamma_cont", "gamma_balance"):
-            require(getattr(self, name) >= 0, f"loss.{name} is {getattr(self, name)}. It cannot be negative.")
-
-    def _noised(self, process: Process, clean: Clean, noise: Noise, batch_size: int) -> _Noised:
-        t = TIME_MARGIN + (1 - 2 * TIME_MARGIN) * noise.strata("time", batch_size)
-        m = process.schedule.token_clock(t)
-        if not process.tokens.masks_only:
-            m = m.clamp(max=1 - TIME_MARGIN)
-        if self.p_prompt > 0:
-            clean = clean._replace(scored=clean.scored & ~random_prompts(clean.scored, self.p_prompt, noise))
-        tokens = process.noisy_tokens(clean, m, noise)
-        needed = clean.scored & (tokens == process.tokens.mask_id) if process.tokens.masks_only else clean.scored
-        return _Noised(t, m, tokens, needed)
-
-    def head_rows(self, process: Process, clean: Clean, noise: Noise, batch_size: int) -> list[int]:
-        """How many positions of each row will need the head. The CPU can tell, as any device draws the same noise."""
-        diffuses = process.diffuses
-        return (self._noised(process, clean, noise, batch_size).needed if diffuses else clean.scored).sum(1).tolist()
+class Objective(ObjectiveOptions):
+    """Corrupts, predicts and scores, in three steps that a subclass may replace. Its own fields are its options."""
 
     def __call__(
         self, model: Trainable, process: Process, clean: Clean, noise: Noise, batch_size: int, count: int | None = None
@@ -85,59 +74,82 @@ class Objective:
 
         With `count`, the sum of `head_rows`, nothing here waits for the device.
         """
+        corrupted = self.corrupt(process, clean, noise, batch_size)._replace(count=count)
+        output = self.predict(model, clean, corrupted, noise)
+        terms = self.score(model.head, process, clean, corrupted, output)
+        return Losses(terms, int(corrupted.needed.sum()) if count is None else count, output.routing)
+
+    def head_rows(self, process: Process, clean: Clean, noise: Noise, batch_size: int) -> list[int]:
+        """How many positions of each row will need the head. The CPU can tell, as any device draws the same noise."""
+        return self.corrupt(process, clean, noise, batch_size).needed.sum(1).tolist()
+
+    def corrupt(self, process: Process, clean: Clean, noise: Noise, batch_size: int) -> Corrupted:
+        """`clean.latents` is None for a model of tokens alone, and when only the needed positions are wanted."""
         if not process.diffuses:
-            rows, columns, weights = _positions(clean.scored, count)
-            hidden = process.predict_directly(model, clean)[rows, columns]
-            loss = model.head.cross_entropy(hidden, clean.tokens[rows, columns], weights)
-            zero = loss.new_zeros(())
-            return Losses(loss, zero, zero, zero, len(rows) if count is None else count, None)
-        t, m, tokens, _ = noised = self._noised(process, clean, noise, batch_size)
+            tokens, _, m, t, *_ = process.direct_inputs(clean)
+            return Corrupted(t, m, tokens, clean.scored)
+        t = TIME_MARGIN + (1 - 2 * TIME_MARGIN) * noise.strata("time", batch_size)
+        m = process.schedule.token_clock(t)
+        if not process.tokens.masks_only:
+            m = m.clamp(max=1 - TIME_MARGIN)
+        if self.p_prompt > 0:
+            clean = clean._replace(scored=clean.scored & ~random_prompts(clean.scored, self.p_prompt, noise))
+        tokens = process.noisy_tokens(clean, m, noise)
+        needed = clean.scored & (tokens == process.tokens.mask_id) if process.tokens.masks_only else clean.scored
+        if clean.latents is None:
+            return Corrupted(t, m, tokens, needed)
+        p_r = noise.uniform("p_r", 1) if isinstance(self.p_r, str) else self.p_r
+        kept = noise.uniform("drop") >= self.p_drop
+        latents = process.noisy_latents(clean, tokens, t, p_r, noise) * kept[:, None, None]
+        return Corrupted(t, m, tokens, needed, latents, kept)
 
-        latents = estimate = None
-        if model.latent_dim:
-            p_r = noise.uniform("p_r", 1) if isinstance(self.p_r, str) else self.p_r
-            kept = noise.uniform("drop") >= self.p_drop
-            latents = process.noisy_latents(clean, tokens, t, p_r, noise) * kept[:, None, None]
-            if model.self_conditioning:
-                with torch.no_grad():
-                    first = model(Inputs(tokens, latents, m, t, clean.attention_mask)).latents
-                torch.clear_autocast_cache()  # weights cast under no_grad would be reused, and get no gradient
-                assert first is not None
-                estimate = first * (kept & (noise.uniform("self") < 0.5))[:, None, None]
-        output = model(Inputs(tokens, latents, m, t, clean.attention_mask, estimate))
+    def predict(self, model: Trainable, clean: Clean, corrupted: Corrupted, noise: Noise) -> Denoised:
+        inputs = Inputs(corrupted.tokens, corrupted.latents, corrupted.m, corrupted.t, clean.attention_mask)
+        if model.self_conditioning and corrupted.kept is not None:
+            with torch.no_grad():
+                first = model(inputs).latents
+            torch.clear_autocast_cache()  # weights cast under no_grad would be reused, and get no gradient
+            assert first is not None
+            inputs = inputs._replace(estimate=first * (corrupted.kept & (noise.uniform("self") < 0.5))[:, None, None])
+        return model(inputs)
 
-        token_loss, head_rows = self._token_loss(model.head, process, clean, noised, output.hidden, count)
-        latent_loss = error = balance = token_loss.new_zeros(())
-        if output.latents is not None:
-            errors = clean.over_real((output.latents.float() - process.target(clean)).square().mean(-1)) * kept
-            latent_loss, error = (errors * self._latent_weights(t).float()).sum(), errors.detach().sum()
+    def score(
+        self, head: TrainableHead, process: Process, clean: Clean, corrupted: Corrupted, output: Denoised
+    ) -> dict[str, Loss]:
+        terms = {"token_loss": Loss(self.token_loss(head, process, clean, corrupted, output.hidden), self.gamma_disc)}
+        if output.latents is not None and corrupted.kept is not None:
+            errors = clean.over_real((output.latents.float() - process.target(clean)).square().mean(-1))
+            errors = errors * corrupted.kept
+            weighted = (errors * self._latent_weights(corrupted.t).float()).sum()
+            terms["latent_loss"] = Loss(weighted, self.gamma_cont, "real")
+            terms["latent_error"] = Loss(errors.detach().sum(), 0.0, "real")
         if output.routing is not None:
-            balance = clean.over_real(output.routing.imbalance[:, None].expand(tokens.shape)).sum()
-        return Losses(token_loss, latent_loss, error, balance, head_rows if count is None else count, output.routing)
-
-    def total(self, losses: Losses, scored: int, real: int) -> Tensor:
-        """This part's share of the mean loss of a step that has so many scored and real tokens."""
-        continuous = self.gamma_cont * losses.latents + self.gamma_balance * losses.balance
-        return self.gamma_disc * losses.tokens / scored + continuous / real
+            balance = clean.over_real(output.routing.imbalance[:, None].expand(clean.tokens.shape)).sum()
+            terms["balance_loss"] = Loss(balance, self.gamma_balance, "real")
+        return terms
 
     def _latent_weights(self, t: Tensor) -> Tensor:
         if self.latent_weight == "constant":
             return torch.ones_like(t)
         return ((t if self.latent_weight == "inverse_snr" else 1) / (1 - t)).clamp(max=MAX_LATENT_WEIGHT)
 
-    def _token_loss(
-        self, head: TrainableHead, process: Process, clean: Clean, noised: _Noised, hidden: Tensor, count: int | None
-    ) -> tuple[Tensor, int]:
-        noising, (rows, columns, used) = process.tokens, _positions(noised.needed, count)
-        hidden, targets, t, m = hidden[rows, columns], clean.tokens[rows, columns], noised.t[rows], noised.m[rows]
+    def token_loss(
+        self, head: TrainableHead, process: Process, clean: Clean, corrupted: Corrupted, hidden: Tensor
+    ) -> Tensor:
+        """The weighted sum over the needed positions. `hidden` is [B, L, D]."""
+        noising, (rows, columns, used) = process.tokens, corrupted.positions()
+        hidden, targets = hidden[rows, columns], clean.tokens[rows, columns]
+        if not process.diffuses:
+            return head.cross_entropy(hidden, targets, used)
+        t, m = corrupted.t[rows], corrupted.m[rows]
         if self.token_weight == "linear":
             weights = 2 * (1 - t)
         else:
             weights = process.schedule.token_speed(t) / m if self.token_weight == "bound" else torch.ones_like(t)
         if noising.masks_only:
-            return head.cross_entropy(hidden, targets, weights.float() * used), len(rows)
+            return head.cross_entropy(hidden, targets, weights.float() * used)
 
-        noisy = noised.tokens[rows, columns]
+        noisy = corrupted.tokens[rows, columns]
         if self.token_weight == "bound":
             jumps = noising.rate(noisy, m) / noising.probability(noisy, (noisy == targets).double(), m)
             weights = process.schedule.token_speed(t) * jumps
@@ -151,7 +163,7 @@ class Objective:
         def criterion(logits: Tensor, part: slice) -> Tensor:
             return noising.divergence(logits, targets[part], noisy[part], m[part])
 
-        return head.weighted_loss(hidden, criterion, weights.float() * used), len(rows)
+        return head.weighted_loss(hidden, criterion, weights.float() * used)
 
 
 def random_prompts(scored: Tensor, probability: float, noise: Noise) -> Tensor:

@@ -44,12 +44,16 @@ class Process:
         """Whether a position sees only those before it."""
         return self.decoding == "causal"
 
-    def predict_directly(self, model: Denoiser, clean: Clean) -> Tensor:
-        """A baseline's head input [B, L, D]. The cross-entropy at the scored positions is its exact likelihood."""
+    def direct_inputs(self, clean: Clean) -> Inputs:
+        """A baseline's input. The cross-entropy of its prediction at the scored positions is its exact likelihood."""
         tokens, clock = clean.tokens, clean.tokens.new_ones(len(clean.tokens)).float()
         if not self.left_to_right:
             tokens = tokens.masked_fill(clean.scored, self.tokens.mask_id)
-        return model(Inputs(tokens, None, clock, clock, clean.attention_mask)).hidden
+        return Inputs(tokens, None, clock, clock, clean.attention_mask)
+
+    def predict_directly(self, model: Denoiser, clean: Clean) -> Tensor:
+        """A baseline's head input [B, L, D]."""
+        return model(self.direct_inputs(clean)).hidden
 
     def target(self, clean: Clean) -> Tensor:
         """z_0 [B, L, d]."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ccdd.common.errors import require
-from ccdd.diffusion.settings import LatentPath
+from ccdd.common.registry import register
+from ccdd.diffusion.settings import ScheduleOptions
 
 
 class Coefficients(NamedTuple):
@@ -17,16 +17,10 @@ class Coefficients(NamedTuple):
     sigma: Tensor
 
 
+@register("schedule", "lagged")
 @dataclass(frozen=True)
-class Schedule:
-    path: LatentPath = "vp"
-    lag: float = 1.0  # m(t) = 1 − (1 − t)^lag, so above 1 the tokens stay masked while the latents form
-    latent_scale: float = 1.0  # z_0 is the encoder's standardised state times this
-    latents_only: bool = False  # m(t) = 1 for every t > 0: the limit of an infinite lag
-
-    def __post_init__(self) -> None:
-        require(self.lag >= 1, f"schedule.lag is {self.lag}. Use 1 (one clock) or more (the latents lead).")
-        require(self.latent_scale > 0, f"schedule.latent_scale is {self.latent_scale}. It must be above 0.")
+class Schedule(ScheduleOptions):
+    """A subclass replaces the first three methods, the last three, or both. Its own fields are its options."""
 
     def token_clock(self, t: Tensor) -> Tensor:
         """m(t): under mask noise, the probability that a token is masked."""

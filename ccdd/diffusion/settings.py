@@ -1,6 +1,9 @@
 """The choices that the forward process and the loss offer. No torch is needed to check them."""
 
+from dataclasses import dataclass
 from typing import Literal
+
+from ccdd.common.errors import require
 
 TokenNoise = Literal["mask", "uniform", "gidd"]
 
@@ -16,3 +19,34 @@ Decoding = Literal["diffusion", "causal", "looped"]
 TokenWeight = Literal["bound", "linear", "constant"]  # m′/m, 2(1 − t) or 1
 
 LatentWeight = Literal["inverse_signal", "inverse_snr", "constant"]  # 1/(1 − t), t/(1 − t) or 1
+
+
+@dataclass(frozen=True)
+class ObjectiveOptions:
+    token_weight: TokenWeight = "linear"
+    latent_weight: LatentWeight = "inverse_signal"
+    gamma_disc: float = 1.0
+    gamma_cont: float = 1.0
+    gamma_balance: float = 0.01
+    p_r: float | Literal["uniform"] = "uniform"
+    p_drop: float = 0.15
+    p_prompt: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("p_r", "p_drop", "p_prompt"):
+            value = getattr(self, name)
+            require(value == "uniform" or 0 <= value <= 1, f"{name} is {value}. It is a probability, from 0 to 1.")
+        for name in ("gamma_disc", "gamma_cont", "gamma_balance"):
+            require(getattr(self, name) >= 0, f"loss.{name} is {getattr(self, name)}. It cannot be negative.")
+
+
+@dataclass(frozen=True)
+class ScheduleOptions:
+    path: LatentPath = "vp"
+    lag: float = 1.0  # m(t) = 1 − (1 − t)^lag, so above 1 the tokens stay masked while the latents form
+    latent_scale: float = 1.0  # z_0 is the encoder's standardised state times this
+    latents_only: bool = False  # m(t) = 1 for every t > 0: the limit of an infinite lag
+
+    def __post_init__(self) -> None:
+        require(self.lag >= 1, f"schedule.lag is {self.lag}. Use 1 (one clock) or more (the latents lead).")
+        require(self.latent_scale > 0, f"schedule.latent_scale is {self.latent_scale}. It must be above 0.")

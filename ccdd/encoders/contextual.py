@@ -146,7 +146,7 @@ class ContextualEncoder(Encoder):
 
     def to(self, device: torch.device) -> None:
         self.model.to(device)
-        if has_bf16(device):
+        if device.type == "cuda" and has_bf16(device):
             for parameter in self.model.parameters():  # buffers, such as rotary frequencies, keep their precision
                 parameter.data = parameter.data.bfloat16()
         self.projection = Projection(*(tensor.to(device) for tensor in self.projection))

@@ -18,8 +18,8 @@ from ccdd.evaluation.tables import print_table
 from ccdd.models.likelihood import clean_batch
 from ccdd.models.model import LanguageModel
 
-# One unweighted yardstick, whatever each run was trained with.
-YARDSTICK = Objective(token_weight="constant", latent_weight="constant", p_r="uniform", p_drop=0.0)
+# One loss for all, whatever each run was trained with.
+UNWEIGHTED = Objective(token_weight="constant", latent_weight="constant", p_r="uniform", p_drop=0.0)
 
 
 @torch.no_grad()
@@ -34,8 +34,9 @@ def _measure(job: Job, model: LanguageModel, limit: int | None) -> Run:
         batch = batch.to(job.device)
         with model.autocast():
             clean, noise = clean_batch(batch, spec, encoder), Noise(batch.index, ("layers", job.seed))
-            losses = YARDSTICK(cast(Trainable, model.denoiser), spec.process, clean, noise, rows)
-        totals += torch.tensor([float(losses.tokens), losses.head_rows, float(losses.latents), int(batch.real.sum())])
+            losses = UNWEIGHTED(cast(Trainable, model.denoiser), spec.process, clean, noise, rows)
+        tokens, latents = (float(losses.terms[name].value) for name in ("token_loss", "latent_loss"))
+        totals += torch.tensor([tokens, losses.head_rows, latents, int(batch.real.sum())])
     return {
         "layer": spec.encoder.get("layer"),
         "token_loss": float(totals[0] / totals[1]),

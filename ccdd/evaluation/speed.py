@@ -4,12 +4,12 @@ import gc
 import logging
 import statistics
 from collections.abc import Callable, Iterator
-from typing import cast
+from typing import Literal, cast
 
 import torch
 
 from ccdd.backbones.dense import Dense
-from ccdd.common.devices import device_name, has_bf16, matmul_rate, peak_memory, seconds_for, uses_bf16
+from ccdd.common.devices import device_name, matmul_rate, peak_memory, seconds_for, uses_bf16
 from ccdd.common.errors import require
 from ccdd.common.registry import register
 from ccdd.common.storage import human_bytes
@@ -20,15 +20,16 @@ from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.settings import SpeedSettings
 from ccdd.evaluation.tables import print_table
 from ccdd.models.model import Model
-from ccdd.models.settings import LikelihoodSettings
 from ccdd.models.spec import ModelSpec
-from ccdd.modules.base import DiffusionModule, Recipe
+from ccdd.modules.base import DiffusionModule
 from ccdd.modules.models import MODULES
-from ccdd.modules.optimizer import OptimizerSettings
+from ccdd.modules.optimizer import build_optimizer, clip_gradients
+from ccdd.modules.settings import Recipe
 
 log = logging.getLogger(__name__)
 # By device: tokens in a training step and in a batch of samples, and training steps in one timing.
 TRAIN_TOKENS, SAMPLE_TOKENS, STEPS = {"cpu": 1024, "cuda": 16_384}, {"cpu": 512, "cuda": 4096}, {"cpu": 1, "cuda": 10}
+LONG_RUN = 1_000_000  # steps, for which `compile=auto` decides
 
 
 class _Bench:
@@ -40,12 +41,10 @@ class _Bench:
         self.train_rows = settings.train_batch or max(1, TRAIN_TOKENS[self.device.type] // spec.seq_len)
         self.sample_rows = settings.sample_batch or max(1, SAMPLE_TOKENS[self.device.type] // spec.seq_len)
 
-    def _module(self, compiled: bool) -> DiffusionModule:
+    def _module(self, compiled: bool | Literal["auto"]) -> DiffusionModule:
         shape, settings = self.spec.architecture, self.settings
         encoder = LookupEncoder.random(shape.vocab_size, shape.latent_dim) if shape.latent_dim else None
-        recipe = Recipe(
-            OptimizerSettings(), LikelihoodSettings(), 0, self.train_rows, None, compiled, False, settings.experts
-        )
+        recipe = Recipe(batch_size=self.train_rows, compile=compiled, experts=settings.experts)
         with self.device:
             module = MODULES[self.spec.name](self.spec, encoder, recipe, {})
         if encoder is not None:
@@ -67,14 +66,17 @@ class _Bench:
 
     def train(self, dense: bool) -> Run:
         """Whole steps: noise, both passes, clipping and AdamW. The baseline is neither compiled nor fused."""
-        wanted, steps = self.settings.compile, STEPS[self.device.type]
-        module = self._module(not dense and (has_bf16(self.device) if wanted == "auto" else wanted))
+        module, steps = self._module(not dense and self.settings.compile), STEPS[self.device.type]
         backbone, batches, flops = module.denoiser, self._batches(), []
-        optimizer = torch.optim.AdamW(backbone.parameters()) if dense else module.configure_optimizers()
+        optimizer = (
+            torch.optim.AdamW(backbone.parameters())
+            if dense
+            else build_optimizer(module.recipe.optimizer, backbone, self.bf16)
+        )
         if dense:
             module.denoiser = Dense(backbone)  # type: ignore[assignment]
         else:
-            module.tune(self.device, self.bf16)
+            module.tune(self.device, self.bf16, LONG_RUN)
 
         def work() -> None:
             for _, batch in zip(range(steps), batches, strict=False):
@@ -82,12 +84,12 @@ class _Bench:
                     batch = module.with_head_rows(batch).pin_memory().to(self.device, non_blocking=True)
                 with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
                     losses, count = module.losses(batch), batch.tokens.numel()
-                    loss = self.spec.objective.total(losses, count, count)
+                    loss = losses.total(count, count)
                 loss.backward()
                 if dense:
                     torch.nn.utils.clip_grad_norm_(backbone.parameters(), 1.0)
                 else:
-                    module.recipe.optimizer.prepare_step(optimizer, batch.step, 1)
+                    clip_gradients(optimizer, 1.0)
                 optimizer.step()
                 optimizer.zero_grad()
                 flops.append(backbone.training_flops(count, self.spec.seq_len, losses.head_rows))

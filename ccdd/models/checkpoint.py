@@ -9,7 +9,7 @@ from typing import Any
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.storage import atomic_write
 
-FORMAT = 1
+FORMAT = 2
 FOLDER, LAST, PREVIOUS, BEST = "checkpoints", "last.ckpt", "previous.ckpt", "best.ckpt"
 
 
@@ -54,7 +54,10 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise UserError(foreign) from error
     require(isinstance(contents, dict) and isinstance(contents.get("ccdd"), dict), foreign)
     version = contents["ccdd"].get("format")
-    require(version == FORMAT, f"{path} has format {version}, and this release reads format {FORMAT}. Upgrade ccdd.")
+    require(
+        version in range(1, FORMAT + 1),
+        f"{path} has format {version}, and this release reads 1 to {FORMAT}. Upgrade ccdd.",
+    )
     return contents
 
 

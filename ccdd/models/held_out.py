@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ccdd.data.batch import Batch
 from ccdd.data.store import Split
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.models.generate import Sample
@@ -11,13 +12,16 @@ from ccdd.sampling.canvas import Canvas, Given
 def held_out_samples(split: Split, tokenizer: Tokenizer, count: int) -> list[Sample]:
     """Up to `count` rows, spread over the split. Each canvas holds the row's prompt, if it has one."""
     count = min(count, len(split))
-    batch = split.batch(np.arange(count) * len(split) // count)
+    return samples_of(split.batch(np.arange(count) * len(split) // count), tokenizer, split.info["layout"])
+
+
+def samples_of(batch: Batch, tokenizer: Tokenizer, layout: str) -> list[Sample]:
     samples = []
     for index, (row, real, scored) in enumerate(zip(batch.tokens, batch.real, batch.scored, strict=True)):
         prompt = row[real & ~scored].tolist()
         given = [Given(0, len(prompt), tokenizer.decode(prompt))] if prompt else []
         canvas = Canvas(prompt + [tokenizer.mask_id] * (len(row) - len(prompt)), given)
-        tokens = canvas.trim(row[real].tolist(), tokenizer, split.info["layout"])
+        tokens = canvas.trim(row[real].tolist(), tokenizer, layout)
         samples.append(Sample(index, canvas.render(tokenizer.pieces(tokens)), tokens, 0, canvas, []))
     return samples
 

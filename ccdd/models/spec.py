@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ccdd.backbones.architecture import Architecture
+from ccdd.common.registry import lookup, name_of
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.objective import Objective
 from ccdd.diffusion.process import Process
-from ccdd.diffusion.schedule import Schedule
 from ccdd.diffusion.settings import LatentMasking
 from ccdd.diffusion.tokens import TokenProcess
 from ccdd.sampling.canvas import Framing
@@ -64,16 +64,20 @@ class ModelSpec:
     def state(self) -> dict[str, Any]:
         """Tensors and plain values."""
         records = {name: asdict(getattr(self, name)) for name in ("architecture", "process", "objective", "sampler")}
+        records["objective"]["registered"] = name_of("objective", type(self.objective))
+        records["process"]["schedule"]["registered"] = name_of("schedule", type(self.process.schedule))
         plain = {name: getattr(self, name) for name in ("name", "latent_masking", "seq_len", "layout", "encoder")}
         return {**plain, **records, "tokenizer": self.tokenizer.state()}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "ModelSpec":
         process = state["process"]
+        schedule, objective = dict(process["schedule"]), dict(state["objective"])
+        clocks = lookup("schedule", schedule.pop("registered", "lagged"))(**schedule)
         records = {
             "architecture": Architecture(**state["architecture"]),
-            "process": Process(TokenProcess(**process["tokens"]), Schedule(**process["schedule"]), process["decoding"]),
-            "objective": Objective(**state["objective"]),
+            "process": Process(TokenProcess(**process["tokens"]), clocks, process["decoding"]),
+            "objective": lookup("objective", objective.pop("registered", "denoising"))(**objective),
             "sampler": Sampler(**state["sampler"]),
             "tokenizer": Tokenizer.from_state(state["tokenizer"]),
         }

@@ -1,130 +1,180 @@
-"""The LightningModule that every model shares."""
+"""The LightningModule that every model shares. It works under our command's Trainer and under a stock one."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch import Callback
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from ccdd.backbones.architecture import BackboneKind, Dispatch
 from ccdd.backbones.build import build_backbone
 from ccdd.backbones.experts import choose_dispatch
-from ccdd.data.batch import Batch
+from ccdd.common.devices import repays_compiling
+from ccdd.common.errors import require
+from ccdd.data.batch import Batch, plain_batch
 from ccdd.diffusion.noise import Noise, derive_seed
 from ccdd.diffusion.objective import Losses
 from ccdd.diffusion.process import Clean
-from ccdd.diffusion.settings import Decoding
 from ccdd.encoders.base import Encoder
-from ccdd.models.checkpoint import FORMAT
+from ccdd.encoders.build import restore_encoder
+from ccdd.models.checkpoint import FORMAT, find_checkpoint, read_checkpoint
+from ccdd.models.held_out import samples_of
 from ccdd.models.likelihood import Likelihoods, clean_batch
 from ccdd.models.model import Model
-from ccdd.models.settings import LikelihoodSettings
 from ccdd.models.spec import ModelSpec
-from ccdd.modules.optimizer import OptimizerSettings
+from ccdd.modules.optimizing import MakeOptimizer, MakeScheduler, OptimizingModule
+from ccdd.modules.settings import Recipe
+from ccdd.modules.statistics import Statistics
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How a model is trained, beyond its objective."""
+class DiffusionModule(OptimizingModule):
+    """`training_step` splits its batch into passes itself, and divides each by the token count of the whole batch.
 
-    optimizer: OptimizerSettings
-    validation: LikelihoodSettings
-    seed: int
-    batch_size: int  # over all devices
-    micro_batch_size: int | None = None  # rows in one pass; None is the device's whole share
-    compile: bool = False
-    activation_checkpointing: bool = False
-    experts: Dispatch | Literal["auto"] = "auto"
-
-
-class DiffusionModule(LightningModule):
-    """One Lightning batch is one optimizer step, so every interval counts optimizer steps.
-
-    Accumulation happens inside `training_step`, with each part divided by the token count of the whole step. The
-    gradient is then the same however the batch is split over passes and devices.
+    The gradient is then the same however the batch is split over passes and devices.
     """
 
-    backbone: ClassVar[BackboneKind] = "dit"
-    has_latents: ClassVar[bool] = False
-    latents_only: ClassVar[bool] = False
-    decoding: ClassVar[Decoding] = "diffusion"
+    name: ClassVar[str]  # the value of the `model` option
 
-    def __init__(self, spec: ModelSpec, encoder: Encoder | None, recipe: Recipe, run: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        encoder: Encoder | None,
+        recipe: Recipe,
+        run: dict[str, Any],
+        optimizer: MakeOptimizer | None = None,
+        scheduler: MakeScheduler | None = None,
+    ) -> None:
         """`run` holds plain values that the checkpoint keeps beside the model, such as the config."""
-        super().__init__()
-        self.automatic_optimization = False
-        self.spec, self.encoder, self.recipe, self.run = spec, encoder, recipe, run
+        super().__init__(recipe, optimizer, scheduler)
+        self.spec, self.encoder, self.run = spec, encoder, run
         torch.manual_seed(derive_seed("weights", recipe.seed))
         self.denoiser = build_backbone(spec.architecture)
         self.denoiser.activation_checkpointing = recipe.activation_checkpointing
-        self.likelihoods = Likelihoods(spec, encoder, recipe.validation, recipe.seed)
+        self.compiled = False
         self.latest: dict[str, float] = {}
+        self._likelihoods: dict[int, Likelihoods] = {}  # for each dataloader that is being scored
+        self._rows_seen = 0  # of a plain dataloader, in this evaluation
 
-    def tune(self, device: torch.device, bf16: bool) -> None:
-        self.denoiser.tune(
-            choose_dispatch(self.recipe.experts, self.spec.architecture, device, bf16), self.recipe.compile
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | Path,
+        map_location: torch.device | str = "cpu",
+        optimizer: MakeOptimizer | None = None,
+        scheduler: MakeScheduler | None = None,
+        **_: Any,
+    ) -> Self:
+        """With the raw weights. Lightning's own method would import what a checkpoint names."""
+        contents = read_checkpoint(find_checkpoint(checkpoint_path))
+        run = {key: value for key, value in contents["ccdd"].items() if key not in ("format", "model", "resolved")}
+        spec = ModelSpec.from_state(contents["ccdd"]["model"])
+        require(
+            spec.name == cls.name,
+            f"{checkpoint_path} holds model={spec.name}, not {cls.name}. Open it with that class, or with ccdd.load.",
         )
+        encoder = None if spec.encoder is None else restore_encoder(spec.encoder, spec.tokenizer)
+        module = cls(spec, encoder, Recipe.from_config(run["config"]), run, optimizer, scheduler)
+        module.load_state_dict(contents["state_dict"])
+        return module.to(map_location)
+
+    def tune(self, device: torch.device, bf16: bool, steps: int) -> None:
+        """Choose the kernels for a run of so many training steps."""
+        recipe, length = self.recipe, self.spec.seq_len
+        flops = self.denoiser.training_flops(steps * recipe.batch_size * length, length, 0)
+        wanted = repays_compiling(device, steps, flops) if recipe.compile == "auto" else recipe.compile
+        self.denoiser.tune(
+            choose_dispatch(recipe.experts, self.spec.architecture, device, bf16), wanted and not self.compiled
+        )
+        self.compiled |= wanted
 
     def configure_model(self) -> None:
+        trainer, strategy = self.trainer, self.trainer.strategy
+        require(
+            trainer.precision in ("32-true", "bf16-mixed"),
+            f"The Trainer's precision is {trainer.precision}. Use bf16-mixed or 32-true.",
+        )
         if self.encoder is not None:
-            self.encoder.to(self.trainer.strategy.root_device)
-        self.tune(self.trainer.strategy.root_device, self.trainer.precision == "bf16-mixed")
-        strategy = self.trainer.strategy
+            self.encoder.to(strategy.root_device)
+        self.tune(
+            strategy.root_device, self.bf16, trainer.max_steps if trainer.max_steps > 0 else self.recipe.max_steps
+        )
         if isinstance(strategy, ModelParallelStrategy) and not isinstance(self.denoiser, FSDPModule):
             mesh = strategy.device_mesh["data_parallel"]
             for block in self.denoiser.blocks:
                 fully_shard(block, mesh=mesh)
             fully_shard(self.denoiser, mesh=mesh, reshard_after_forward=False)  # the head is used after the pass
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.recipe.optimizer.build(self.denoiser.parameters())
+    def configure_callbacks(self) -> list[Callback]:
+        if any(isinstance(callback, Statistics) for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
+            return []
+        return [Statistics(self.trainer.log_every_n_steps, self.recipe.optimizer.max_skips)]
 
     def _noise(self, batch: Batch) -> Noise:
         return Noise(batch.index, ("train", self.recipe.seed, batch.step))
 
     def with_head_rows(self, batch: Batch) -> Batch:
         """A batch on the CPU, with the counts that spare a GPU's step from waiting for its own masks."""
-        inputs = (self.spec.process, Clean(batch.tokens, batch.scored), self._noise(batch), self.recipe.batch_size)
-        return replace(batch, head_rows=self.spec.objective.head_rows(*inputs))
+        clean, rows = Clean(batch.tokens, batch.scored), batch.step_rows or self.recipe.batch_size
+        return replace(
+            batch, head_rows=self.spec.objective.head_rows(self.spec.process, clean, self._noise(batch), rows)
+        )
 
-    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
-        return self.with_head_rows(batch) if self.trainer.training and self.device.type == "cuda" else batch
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Takes our batches, token ids from any dataloader, and for `predict` a list of prompts."""
+        if self.trainer.predicting and not isinstance(batch, Batch):
+            return batch
+        if not isinstance(batch, Batch):
+            batch = self._numbered(plain_batch(batch, self.spec.tokenizer, self.spec.seq_len))
+        if self.trainer.training and device.type == "cuda":
+            batch = self.with_head_rows(batch)
+        return batch.to(device, non_blocking=device.type == "cuda")
+
+    def _numbered(self, batch: Batch) -> Batch:
+        """Gives a plain batch the place from which its noise follows. Other ranks are taken to hold as many tokens."""
+        ranks, rows, tokens = self.trainer.world_size, len(batch.tokens), int(batch.real.sum())
+        if not self.trainer.training:
+            first, self._rows_seen = self._rows_seen, self._rows_seen + rows
+            return replace(batch, index=(first + batch.index) * ranks + self.global_rank)
+        step = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        totals = {"step_rows": ranks * rows, "step_real": ranks * tokens, "step_scored": ranks * tokens}
+        return replace(batch, index=self.global_rank * rows + batch.index, step=step, **totals)
 
     def losses(self, batch: Batch) -> Losses:
         clean, count = clean_batch(batch, self.spec, self.encoder), sum(batch.head_rows) if batch.head_rows else None
-        inputs = (self.denoiser, self.spec.process, clean, self._noise(batch), self.recipe.batch_size)
-        return self.spec.objective(*inputs, count)
+        rows = batch.step_rows or self.recipe.batch_size
+        return self.spec.objective(self.denoiser, self.spec.process, clean, self._noise(batch), rows, count)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        """Returns this rank's shares of the step's means, which add up over the ranks."""
+        """`shares` holds this rank's shares of the batch's means, which add up over the ranks."""
         self._seed_dropout(batch.step)
+        self.grad_norm, ranks, flops = None, self.trainer.world_size, 0
+        shares: dict[str, Any] = {}
         parts = batch.split(self.recipe.micro_batch_size or len(batch.tokens))
-        totals: dict[str, Any] = {}
         for part in parts:
-            with self._gradient_sync(part is parts[-1]):
-                losses = self.losses(part)
-                loss = self.spec.objective.total(losses, batch.step_scored, batch.step_real)
-                # Ranks average their gradients. The 0 · loss spreads a non-finite loss to every rank's gradient.
+            losses = self.losses(part)
+            loss = losses.total(batch.step_scored, batch.step_real)
+            # Ranks average their gradients. The 0 · loss spreads a non-finite loss to every rank's gradient.
+            scaled = loss * (ranks + 0 * loss.detach())
+            if part is not parts[-1]:  # Lightning takes the last one's, and only then do the ranks talk
                 with torch.autocast(self.device.type, enabled=False):
-                    self.manual_backward(loss * (self.trainer.world_size + 0 * loss.detach()))
-            for name, value in {"loss": loss.detach(), **self.statistics(losses, part)}.items():
-                totals[name] = totals.get(name, 0) + value
-        optimizer = self.optimizers()
-        assert isinstance(optimizer, LightningOptimizer)
-        norm = self.recipe.optimizer.prepare_step(optimizer.optimizer, batch.step, self.trainer.max_steps)
-        optimizer.step()
-        optimizer.zero_grad()
-        return {**totals, "grad_norm": norm / self.trainer.world_size}
+                    (scaled / self.trainer.accumulate_grad_batches).backward()
+            flops += self.denoiser.training_flops(part.tokens.numel(), part.tokens.shape[1], losses.head_rows)
+            for name, value in {"loss": loss.detach(), **self._figures(losses, batch)}.items():
+                shares[name] = shares.get(name, 0) + value
+        whole = scaled + ranks * (shares["loss"] - loss.detach())
+        return {"loss": whole, "shares": shares, "flops": flops}
 
-    def statistics(self, losses: Losses, batch: Batch) -> dict[str, Tensor | float]:
-        flops = self.denoiser.training_flops(batch.tokens.numel(), self.spec.seq_len, losses.head_rows)
-        return {"token_loss": losses.tokens.detach() / batch.step_scored, "flops": float(flops)}
+    def _figures(self, losses: Losses, batch: Batch) -> dict[str, Tensor]:
+        figures = {name: term.mean(batch.step_scored, batch.step_real).detach() for name, term in losses.terms.items()}
+        if losses.routing is not None:
+            assignments = 2 * batch.step_real * self.spec.architecture.active_experts
+            figures["expert_load"] = losses.routing.load / assignments
+        return figures
 
     def _seed_dropout(self, step: int) -> None:
         seed = derive_seed("dropout", self.recipe.seed, step, self.global_rank)
@@ -133,46 +183,95 @@ class DiffusionModule(LightningModule):
         else:
             torch.default_generator.manual_seed(seed)
 
-    def _gradient_sync(self, enabled: bool) -> AbstractContextManager:
-        strategy = self.trainer.strategy
-        return strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) and not enabled else nullcontext()
-
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         if self.global_step == self.trainer.max_steps:
             self.trainer.should_stop = True  # which makes Lightning validate, even between two intervals
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        with self.uncompiled():
-            self.likelihoods.update(self.denoiser, batch)
+    def on_validation_epoch_start(self) -> None:
+        self._likelihoods, self._rows_seen = {}, 0
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if dataloader_idx not in self._likelihoods:
+            likelihoods = Likelihoods(self.spec, self.encoder, self.recipe.validation, self.recipe.validation_seed)
+            self._likelihoods[dataloader_idx] = likelihoods.to(self.device)
+        with self._uncompiled():
+            self._likelihoods[dataloader_idx].update(self.denoiser, batch)
+
+    def on_validation_epoch_end(self) -> None:
+        for index, likelihoods in self._likelihoods.items():
+            stage = "test" if self.trainer.testing else "val"
+            suffix = f"/dataloader_idx_{index}" if len(self._likelihoods) > 1 else ""
+            figures = likelihoods.finish()
+            del figures["tokens"]
+            if figures["bits_per_byte"] == torch.inf:  # plain token ids come without their text
+                del figures["bits_per_byte"]
+            self.record({f"{stage}/{name}{suffix}": value for name, value in figures.items()})
+        self._reshard()
+
+    on_test_epoch_start = on_predict_epoch_start = on_validation_epoch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> list[str]:
+        """A sample for each prompt: a string, a row of token ids, or the prompt of a held-out row."""
+        with self.as_model() as model:
+            if isinstance(batch, Batch):
+                rows, first = samples_of(batch, self.spec.tokenizer, self.spec.layout), int(batch.index[0])
+                canvases = [row.canvas for row, used in zip(rows, batch.scored.any(1), strict=True) if used]
+            else:
+                canvases = model.canvases(1, self._prompts(batch))
+                first = self._rows_seen + self.global_rank * 2**40
+                self._rows_seen += len(canvases)
+            drawn = model.sample(canvases, self.spec.sampler, self.recipe.seed, len(canvases) or 1, first_index=first)
+        return [sample.text for sample in drawn]
+
+    def _prompts(self, batch: Any) -> list[str]:
+        if isinstance(batch, list | tuple) and isinstance(batch[0], str):
+            return list(batch)
+        plain = plain_batch(batch, self.spec.tokenizer, self.spec.seq_len)
+        rows = zip(plain.tokens, plain.real, strict=True)
+        return [self.spec.tokenizer.decode(row[real].tolist()) for row, real in rows]
 
     @contextmanager
     def as_model(self) -> Iterator[Model]:
         """The network as a callback may use it. Every rank must make the same passes, as a sharded one needs all."""
         training = self.denoiser.training
         try:
-            with self.uncompiled(), torch.no_grad():
-                yield Model(
-                    "this run", self.denoiser.eval(), self.spec, self.device, self.trainer.precision == "bf16-mixed"
-                )
+            with self._uncompiled(), torch.no_grad():
+                yield Model("this run", self.denoiser.eval(), self.spec, self.device, self.bf16)
         finally:
             self.denoiser.train(training)
-            if isinstance(self.denoiser, FSDPModule):
-                self.denoiser.reshard()  # or it would keep these weights for its next pass
+            self._reshard()
 
-    def uncompiled(self) -> AbstractContextManager:
-        """Validation and sampling are brief and vary in shape, so compiling for them costs more than it saves."""
-        return torch.compiler.set_stance("force_eager") if self.recipe.compile else nullcontext()
-
-    def on_validation_epoch_end(self) -> None:
-        self.record({f"val/{name}": value for name, value in self.likelihoods.finish().items() if name != "tokens"})
+    def _reshard(self) -> None:
         if isinstance(self.denoiser, FSDPModule):
-            self.denoiser.reshard()
+            self.denoiser.reshard()  # or it would keep these weights for its next pass
+
+    def _uncompiled(self) -> AbstractContextManager:
+        """Validation and sampling are brief and vary in shape, so compiling for them costs more than it saves."""
+        return torch.compiler.set_stance("force_eager") if self.compiled else nullcontext()
 
     def record(self, figures: dict[str, float]) -> None:
-        """Log figures that already cover all ranks, at the current optimizer step."""
+        """Log figures that already cover all ranks.
+
+        While fitting, loggers get them at once and under the optimizer's step. Lightning would hand them over one
+        step lower, and only after that step's checkpoint.
+        """
+        trainer, fitting = self.trainer, self.trainer.state.fn == "fit"
         self.latest |= figures
-        for logger in self.loggers:
+        tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in figures.items()}
+        self.log_dict(tensors, logger=not fitting, batch_size=1, sync_dist=not trainer.training)
+        for logger in self.loggers if fitting and not trainer.sanity_checking else ():
             logger.log_metrics(figures, step=self.global_step)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["ccdd"] = {"format": FORMAT, "model": self.spec.state(), **self.run}
+        resolved = {"bf16": self.bf16, "compile": self.compiled, "validation_seed": self.recipe.validation_seed}
+        checkpoint["ccdd"] = {"format": FORMAT, "model": self.spec.state(), "resolved": resolved, **self.run}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint["ccdd"]["format"] == 1:  # it counted its steps in Lightning's loop for manual optimization
+            loop = checkpoint["loops"]["fit_loop"]
+            steps = loop["epoch_loop.manual_optimization.optim_step_progress"]
+            loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"] = steps

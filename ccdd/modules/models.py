@@ -1,70 +1,54 @@
-"""The values of the `model` option."""
+"""The values of the `model` option. modules/settings.py says what each is made of."""
 
-from torch import Tensor
-
-from ccdd.data.batch import Batch
-from ccdd.diffusion.objective import Losses
 from ccdd.modules.base import DiffusionModule
 
 
 class MDLM(DiffusionModule):
     """Masked diffusion on tokens alone."""
 
+    name = "mdlm"
+
 
 class GIDD(DiffusionModule):
     """Tokens alone, under a mixture of mask and uniform noise."""
+
+    name = "gidd"
 
 
 class AR(DiffusionModule):
     """The autoregressive baseline."""
 
-    backbone = "ar"
-    decoding = "causal"
+    name = "ar"
 
 
 class Looped(DiffusionModule):
     """The looped transformer, which writes a whole answer at once."""
 
-    backbone = "looped"
-    decoding = "looped"
+    name = "looped"
 
 
-class JointModule(DiffusionModule):
-    has_latents = True
+class MDiT(DiffusionModule):
+    """CCDD in one stream, to which the latent is added."""
 
-    def statistics(self, losses: Losses, batch: Batch) -> dict[str, Tensor | float]:
-        latents = {"latent_loss": losses.latents.detach(), "latent_error": losses.latent_error}
-        return super().statistics(losses, batch) | {name: value / batch.step_real for name, value in latents.items()}
+    name = "mdit"
 
 
-class MDiT(JointModule):
-    """One stream, to which the latent is added."""
+class MMDiT(DiffusionModule):
+    """CCDD in two streams with cross-attention."""
+
+    name = "mmdit"
 
 
-class MMDiT(JointModule):
-    """Two streams with cross-attention."""
+class MoEDiT(DiffusionModule):
+    """CCDD in two streams with shared attention and routed experts."""
 
-    backbone = "mmdit"
-
-
-class MoEDiT(JointModule):
-    """Two streams with shared attention and routed experts."""
-
-    backbone = "moedit"
-
-    def statistics(self, losses: Losses, batch: Batch) -> dict[str, Tensor | float]:
-        assert losses.routing is not None
-        assignments = 2 * batch.step_real * self.spec.architecture.active_experts
-        routing = {"balance_loss": losses.balance.detach() / batch.step_real}
-        return super().statistics(losses, batch) | routing | {"expert_load": losses.routing.load / assignments}
+    name = "moedit"
 
 
-class Continuous(JointModule):
+class Continuous(DiffusionModule):
     """Diffusion on the latents alone. The tokens stay masked, and are read off in the last step."""
 
-    latents_only = True
+    name = "continuous"
 
 
-MODULES: dict[str, type[DiffusionModule]] = {
-    module.__name__.lower(): module for module in (MDLM, GIDD, MDiT, MMDiT, MoEDiT, Continuous, AR, Looped)
-}
+MODULES = {module.name: module for module in (MDLM, GIDD, MDiT, MMDiT, MoEDiT, Continuous, AR, Looped)}

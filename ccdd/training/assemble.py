@@ -2,39 +2,40 @@
 
 import logging
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import tokenizers
 import torch
 
-from ccdd.backbones.architecture import IMPORTED_FORMS, Architecture, matched_depth
+from ccdd.backbones.architecture import IMPORTED_FORMS, matched_depth
 from ccdd.callbacks.analysis import Analysis, InContextLearning, Probing
 from ccdd.common.devices import has_bf16
 from ccdd.common.errors import UserError, require
+from ccdd.common.options import validated
+from ccdd.common.registry import Kind, lookup
 from ccdd.common.storage import cache_root, human_bytes
 from ccdd.data.corpus import Source
-from ccdd.data.module import TextDataModule
+from ccdd.data.module import VALIDATION_BATCH, TextDataModule
 from ccdd.data.prepare import load_tokenizer
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.process import Process
-from ccdd.diffusion.schedule import Schedule
 from ccdd.diffusion.tokens import TokenProcess
 from ccdd.encoders.base import Encoder, LookupEncoder
 from ccdd.encoders.build import build_encoder, restore_encoder
 from ccdd.encoders.cache import LatentCache
 from ccdd.models.likelihood import measures
 from ccdd.models.spec import ModelSpec
-from ccdd.modules.base import DiffusionModule, Recipe
+from ccdd.modules.base import DiffusionModule
 from ccdd.modules.models import MODULES
+from ccdd.modules.settings import Recipe
 from ccdd.puzzles.source import PuzzleSource
 from ccdd.sampling.rules import make_rule
 from ccdd.sampling.times import sampling_times
-from ccdd.training.settings import TrainSettings
+from ccdd.training.settings import LossSettings, ScheduleSettings, TrainSettings
 
 log = logging.getLogger(__name__)
-VALIDATION_BATCH = 32
 
 
 def make_data(settings: TrainSettings, source: Source, earlier: ModelSpec | None) -> TextDataModule:
@@ -46,17 +47,13 @@ def make_data(settings: TrainSettings, source: Source, earlier: ModelSpec | None
         name = chosen.name or source.default_tokenizer or settings.encoder.name or "bpe"
         revision = chosen.revision or (settings.encoder.revision if name == settings.encoder.name else None)
         tokenizer = load_tokenizer(name, source, settings.seq_len, cache, chosen.vocab_size, revision)
-    rows = settings.micro_batch_size or VALIDATION_BATCH
-    limit, workers = settings.validation.limit, settings.workers
-    return TextDataModule(
-        source, tokenizer, settings.seq_len, settings.batch_size, rows, settings.seed, cache, limit, workers
-    )
+    return TextDataModule.from_config(asdict(settings), source, tokenizer)
 
 
 def make_encoder(
     settings: TrainSettings, data: TextDataModule, earlier: ModelSpec | None, device: torch.device
 ) -> Encoder | None:
-    if not MODULES[settings.model.name].has_latents:
+    if not settings.model.kind.has_latents:
         return None
     if earlier is not None and earlier.encoder is not None:
         encoder = restore_encoder(earlier.encoder, data.tokenizer, settings.encoder.name, settings.encoder.revision)
@@ -71,32 +68,17 @@ def make_encoder(
     return encoder
 
 
-def _architecture(settings: TrainSettings, tokenizer: Tokenizer, encoder: Encoder | None) -> Architecture:
-    model, size, kind = settings.model, settings.size, MODULES[settings.model.name].backbone
-    return Architecture(
-        kind=kind,
-        vocab_size=tokenizer.vocab_size,
-        mask_id=tokenizer.mask_id,
-        width=size.width,
-        depth=matched_depth(kind, size.depth),
-        heads=size.heads,
-        cond_dim=size.cond_dim,
-        latent_dim=0 if encoder is None else encoder.dim,
-        dropout=model.dropout,
-        learned_positions=settings.seq_len * model.learned_positions,
-        self_conditioning=model.self_conditioning and encoder is not None,
-        cross_rotary=model.cross_rotary,
-        experts=model.experts,
-        active_experts=model.active_experts,
-        loops=model.loops if kind == "looped" else 1,
-    )
+def _part(kind: Kind, chosen: LossSettings | ScheduleSettings, shared: dict[str, Any]) -> Any:
+    """A registered dataclass, with the options that all of its kind take and with its own."""
+    prefix = "loss.options." if kind == "objective" else "schedule.options."
+    return validated(lookup(kind, chosen.name), shared | chosen.options, prefix)
 
 
 def make_spec(
     settings: TrainSettings, tokenizer: Tokenizer, layout: str, encoder: Encoder | None, earlier: ModelSpec | None
 ) -> ModelSpec:
-    latents_only = MODULES[settings.model.name].latents_only
-    architecture = _architecture(settings, tokenizer, encoder)
+    kind = settings.model.kind
+    architecture = settings.architecture(tokenizer.vocab_size, tokenizer.mask_id, 0 if encoder is None else encoder.dim)
     if earlier is not None:
         positions = earlier.architecture.learned_positions
         require(
@@ -107,29 +89,17 @@ def make_spec(
         same_blocks = architecture.kind == earlier.architecture.kind
         depth = earlier.architecture.depth if same_blocks else matched_depth("mmdit", earlier.architecture.depth)
         architecture = replace(architecture, depth=depth, **kept)
-    decoding = MODULES[settings.model.name].decoding
-    require(
-        settings.noise == "mask" or (decoding == "diffusion" and not latents_only),
-        f"model={settings.model.name} has no token noise. Leave out `noise`.",
-    )
-    # Without a latent there is nothing to lag behind, so the tokens keep the one clock.
-    lag, scale = settings.schedule.lag, settings.schedule.latent_scale
-    schedule = Schedule() if encoder is None else Schedule(settings.latent_path, lag, scale, latents_only)
+    schedule = _part("schedule", settings.schedule, settings.schedule_options())
     p_uniform = settings.p_uniform if settings.noise == "gidd" else 0.0
-    process = Process(
-        TokenProcess(tokenizer.vocab_size, tokenizer.mask_id, settings.noise, p_uniform), schedule, decoding
-    )
-    require(
-        not latents_only or settings.loss.token_weight != "bound",
-        "Under model=continuous the bound gives the tokens no weight. Use loss.token_weight=linear or constant.",
-    )
+    noising = TokenProcess(tokenizer.vocab_size, tokenizer.mask_id, settings.noise, p_uniform)
+    process = Process(noising, schedule, kind.decoding)
     make_rule(settings.sampler, process)  # refuse now what the first validation would
     sampling_times(settings.sampler, schedule)
     spec = ModelSpec(
         name=settings.model.name,
         architecture=architecture,
         process=process,
-        objective=settings.objective(),
+        objective=_part("objective", settings.loss, settings.objective_options()),
         latent_masking=settings.latent_masking,
         sampler=settings.sampler,
         tokenizer=tokenizer,
@@ -137,7 +107,7 @@ def make_spec(
         layout=layout,
         encoder=None if encoder is None else encoder.stored(),
     )
-    if spec.never_dropped_latent and not latents_only:
+    if spec.never_dropped_latent and not kind.latents_only:
         log.warning("With p_drop=0 the model never trains without its latent, so ppl_bound and guidance will be poor.")
     return spec
 
@@ -145,7 +115,7 @@ def make_spec(
 def untrained_spec(settings: TrainSettings, vocab_size: int) -> ModelSpec:
     """With numbered tokens and lookup latents, so that it needs no data and no download."""
     numbers = tokenizers.models.WordLevel({str(number): number for number in range(vocab_size - 2)}, "0")
-    tokenizer, joint = Tokenizer(tokenizers.Tokenizer(numbers), "numbers"), MODULES[settings.model.name].has_latents
+    tokenizer, joint = Tokenizer(tokenizers.Tokenizer(numbers), "numbers"), settings.model.kind.has_latents
     encoder = LookupEncoder.random(vocab_size, settings.encoder.dim) if joint else None
     return make_spec(settings, tokenizer, "packed", encoder, None)
 
@@ -159,20 +129,9 @@ def choose_monitor(settings: TrainSettings, spec: ModelSpec, source: Source) -> 
 
 
 def make_module(
-    settings: TrainSettings, spec: ModelSpec, encoder: Encoder | None, device: torch.device, run: dict[str, Any]
+    settings: TrainSettings, spec: ModelSpec, encoder: Encoder | None, run: dict[str, Any]
 ) -> DiffusionModule:
-    trainer = settings.trainer
-    recipe = Recipe(
-        optimizer=settings.optimizer,
-        validation=settings.validation,
-        seed=settings.seed,
-        batch_size=settings.batch_size,
-        micro_batch_size=settings.micro_batch_size,
-        compile=has_bf16(device) if trainer.compile == "auto" else trainer.compile,
-        activation_checkpointing=trainer.activation_checkpointing,
-        experts=trainer.experts,
-    )
-    return MODULES[spec.name](spec, encoder, recipe, run)
+    return MODULES[spec.name](spec, encoder, Recipe.from_config(asdict(settings)), run)
 
 
 def make_analyses(settings: TrainSettings, source: Source) -> list[Analysis]:
@@ -202,7 +161,7 @@ def plan_cache(
         require(wanted == "auto", f"{cause} cannot be cached. Use encoder.cache=auto.")
         log.info(f"{cause} cannot be cached, so they are encoded on the fly.")
         return None
-    cache = LatentCache(cache_root(settings.cache_dir), data.train, encoder, has_bf16(device))
+    cache = LatentCache(cache_root(settings.cache_dir), data.train, encoder, device.type == "cuda" and has_bf16(device))
     size = f"{human_bytes(cache.size)} ({2 * encoder.dim} bytes a token)"
     if not cache.fits():
         log.warning(
@@ -214,4 +173,5 @@ def plan_cache(
         log.info("This run reads less than one epoch, so latents are encoded on the fly.")
         return None
     log.info(f"Latent cache: {size} in {cache.folder}")
+    data.fill_latents = cache.fill
     return cache

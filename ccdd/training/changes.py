@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ccdd.common.errors import require
+from ccdd.training.extensions import with_optimizer_name
 from ccdd.training.released import ADDED_KEYS
 
 log = logging.getLogger(__name__)
@@ -19,14 +20,16 @@ FREE = (
     *("validation", "sampler", "trainer", "logger", "cache_dir", "workers", "encoder.cache", "optimizer.max_skips"),
 )
 TUNABLE = ("optimizer", "loss", "p_r", "p_drop", "p_prompt", "ema", "model.dropout")
+OPTIMIZER_KIND = ("optimizer.name", "optimizer._target_")  # another optimizer cannot use the stored state
 # What a fine-tuned model takes over from its checkpoint. The first part gives the weights their meaning.
 BINDING = (
     *("model.name", "model.learned_positions", "model.self_conditioning", "model.cross_rotary", "model.experts"),
+    *("model.backbone", "model.options", "layers"),
     *("size", "tokenizer", "encoder.layer", "encoder.dim", "encoder.projection", "encoder.kind", "encoder.options"),
 )
 INHERITED = (
     *("model", "size", "tokenizer", "encoder", "schedule", "noise", "p_uniform", "latent_path", "latent_masking"),
-    *("p_r", "p_drop", "loss", "seq_len", "sampler", "optimizer.lr", "optimizer.warmup_steps"),
+    *("p_r", "p_drop", "loss", "seq_len", "sampler", "layers", "optimizer.lr", "optimizer.warmup_steps"),
 )
 # What a joint model that starts from an MDLM chooses for itself.
 JOINT = (
@@ -39,7 +42,7 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under their dotted keys. A plug-in's `options` stay whole, so that one left out is a change."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        nested = isinstance(value, dict) and f"{prefix}{key}" != "encoder.options"
+        nested = isinstance(value, dict) and key != "options"
         flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
     return flat
 
@@ -56,7 +59,7 @@ def identity(config: dict[str, Any]) -> dict[str, Any]:
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
     """Key → a line about it. An option that only one side has belongs to another choice, such as a kind of data."""
-    before, after = ADDED_KEYS | flatten(old), flatten(new)
+    before, after = ADDED_KEYS | flatten(with_optimizer_name(old)), flatten(with_optimizer_name(new))
     changed = (key for key in after if key in before and before[key] != after[key] and key not in UNRECORDED)
     return {key: f"  {key}: {before[key]} → {after[key]}" for key in changed}
 
@@ -71,7 +74,7 @@ def check_resume(old: dict[str, Any], new: dict[str, Any], where: str, same_text
     if not same_text:
         refused["data"] = "  the training text, or its tokens, are not the same"
         refused["data"] += " (if the hub has moved on, set data.revision)" if new["data"]["kind"] == "hub" else ""
-    tunable = all(within(key, TUNABLE) for key in refused)
+    tunable = all(within(key, TUNABLE) and key not in OPTIMIZER_KIND for key in refused)
     fix = "pass allow_changes=true to go on with these" if tunable else "repeat its settings to resume it"
     require(
         not refused or (tunable and new["allow_changes"]),

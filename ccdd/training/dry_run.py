@@ -34,7 +34,7 @@ def _trial(module: DiffusionModule, batch: Batch, bf16: bool) -> int:
         torch.autocast(module.device.type, torch.bfloat16, enabled=bf16),
         torch.autograd.graph.saved_tensors_hooks(note, lambda x: x),
     ):
-        loss = module.spec.objective.total(module.losses(batch), batch.tokens.numel(), batch.tokens.numel())
+        loss = module.losses(batch).total(batch.tokens.numel(), batch.tokens.numel())
     loss.backward()
     module.zero_grad()
     return sum(kept.values())

@@ -76,7 +76,13 @@ def check_extensions(config: dict[str, Any]) -> None:
         )
 
 
+def with_optimizer_name(config: dict[str, Any]) -> dict[str, Any]:
+    """The optimizer's `_target_` as a bare class name, which is enough to tell whether a resumed run has changed it."""
+    target = config.get("optimizer", {}).get(TARGET)
+    return config | {"optimizer": config["optimizer"] | {TARGET: str(target).rpartition(".")[2]}} if target else config
+
+
 def without_import_paths(config: dict[str, Any]) -> dict[str, Any]:
     """The settings that a checkpoint keeps. The folder's config.yaml has the rest."""
-    kept = {key: value for key, value in config.items() if key not in ("plugins", "callbacks")}
+    kept = {key: value for key, value in with_optimizer_name(config).items() if key not in ("plugins", "callbacks")}
     return kept | {"logger": {}} if TARGET in config["logger"] else kept

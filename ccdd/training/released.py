@@ -5,6 +5,15 @@ from typing import Any
 # Dotted key → the value that reproduces the first release. Stored settings that lack a key are read as having that
 # value, and a key at that value is left out of the default folder's name.
 ADDED_KEYS: dict[str, Any] = {
+    "layers": "dit",
+    "model.backbone": None,
+    "model.options": {},
+    "loss.name": "denoising",
+    "loss.options": {},
+    "schedule.name": "lagged",
+    "schedule.options": {},
+    "optimizer.name": "adamw",
+    "optimizer._target_": None,
     "plugins": [],
     "encoder.kind": None,
     "encoder.options": {},

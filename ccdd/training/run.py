@@ -12,23 +12,17 @@ from lightning.pytorch.loggers import WandbLogger
 
 from ccdd.callbacks.checkpoints import Stopped, StoppedByError
 from ccdd.callbacks.ending import Ending
-from ccdd.common.devices import pick_device, process_device
-from ccdd.common.errors import require
-from ccdd.common.options import validated
 from ccdd.common.storage import fingerprint
-from ccdd.data.sources.build import make_source
 from ccdd.evaluation.tables import print_table
 from ccdd.models.checkpoint import FOLDER, LAST
-from ccdd.models.model import load
 from ccdd.models.spec import ModelSpec
 from ccdd.training import assemble
 from ccdd.training.changes import check_resume, identity, inherit
 from ccdd.training.dry_run import estimate
-from ccdd.training.extensions import without_import_paths
 from ccdd.training.folder import RunFolder, claimed
 from ccdd.training.launch import is_first_rank, world_size
+from ccdd.training.prepare import as_begun, complete, load_parent, new_module
 from ccdd.training.settings import TrainSettings
-from ccdd.training.start import start_from
 from ccdd.training.trainer import Additions, make_trainer, stopping_key
 
 log = logging.getLogger(__name__)
@@ -41,7 +35,7 @@ def _quiet_libraries() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in (
         "You're resuming from a checkpoint that ended",
-        "You have overridden `on_before_batch_transfer` in `LightningModule`",
+        "You have overridden `transfer_batch_to_device` in `LightningModule`",
         "Be aware that when using `ckpt_path`, callbacks",
         "The `srun` command is available",
         ".*LeafSpec",
@@ -82,26 +76,12 @@ def _train(
     if config["checkpoint"] is not None and folder is not None and folder.stored:  # its parent may be gone by now
         inherit(config, folder.stored["config"], defaults(), chosen)
     elif config["checkpoint"] is not None:
-        parent = load(str(config["checkpoint"]), device="cpu")
-        require(
-            not parent.spec.is_outside,
-            f"{parent.path} is a transformers model. It can be sampled and evaluated here, but not trained.",
-        )
-        inherit(config, parent.config, defaults(), chosen)
-    source = make_source(config["data"])
-    config["data"] = source.settings()
-    for section in (config["encoder"], config["tokenizer"]):  # so that the checkpoint finds them from any folder
-        if isinstance(section["name"], str) and Path(section["name"]).expanduser().is_dir():
-            section["name"] = str(Path(section["name"]).expanduser().resolve())
-    settings = validated(TrainSettings, config)
-    settings.objective()  # checked before any data is read
-    for option, need in settings.idle_options().items():
-        if option in chosen:
-            log.warning(f"{option} does nothing here: it needs {need}.")
-    device = process_device(pick_device(settings.trainer.accelerator), settings.trainer.devices)
+        parent = load_parent(config, defaults(), chosen)
+    settings, source, device = complete(config, chosen)
     world_size(settings, device)
 
     folder = folder or open_folder(_default_folder(settings, config))
+    settings = as_begun(settings, folder.stored, device)
     before = folder.earlier_config()
     changes = [] if before is None else check_resume(before, config, str(folder.path))
     earlier = ModelSpec.from_state(folder.stored["model"]) if folder.stored else parent.spec if parent else None
@@ -119,15 +99,11 @@ def _train(
         return
 
     analyses = assemble.make_analyses(settings, source)
-    encoder = assemble.make_encoder(settings, data, earlier, device)
-    spec = assemble.make_spec(settings, data.tokenizer, source.layout, encoder, earlier)
+    module = new_module(settings, config, data, earlier, None if folder.stored else parent, device)
+    module.make_optimizer, spec = additions.optimizer, module.spec
     assemble.choose_monitor(settings, spec, source)
-    run = {"config": without_import_paths(config), "data_key": data.key, "valid_key": data.valid.key}
-    module = assemble.make_module(settings, spec, encoder, device, run)
-    if parent is not None and not folder.stored:
-        start_from(module.denoiser, parent)
     del parent
-    cache = assemble.plan_cache(settings, data, encoder, device)
+    cache = assemble.plan_cache(settings, data, module.encoder, device)
     if settings.dry_run:
         print_table(
             f"Dry run of {folder.path}", ["", ""], list(estimate(settings, module, data, cache, device).items())
@@ -141,7 +117,7 @@ def _train(
     count = sum(weight.numel() for weight in module.parameters())
     log.info(f"Training {spec.name} ({count:,} parameters, {spec.tokenizer.vocab_size:,} tokens) in {folder.path}")
     module.run["run_id"] = folder.run_id()
-    trainer = make_trainer(settings, folder, module, data, device, cache, analyses, additions)
+    trainer = make_trainer(settings, folder, module, data, device, analyses, additions)
     if is_first_rank():
         folder.prepare(config)
     _fit(trainer, module, data, folder)

@@ -3,19 +3,26 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ccdd.backbones.architecture import Dispatch
+from ccdd.backbones.architecture import Architecture, Dispatch, Layers, matched_depth
 from ccdd.common.errors import require
 from ccdd.common.options import Precision
-from ccdd.diffusion.objective import Objective
-from ccdd.diffusion.settings import LatentMasking, LatentPath, LatentWeight, TokenNoise, TokenWeight
+from ccdd.common.registry import require_registered
+from ccdd.diffusion.settings import (
+    LatentMasking,
+    LatentPath,
+    LatentWeight,
+    ObjectiveOptions,
+    ScheduleOptions,
+    TokenNoise,
+    TokenWeight,
+)
 from ccdd.encoders.settings import EncoderSettings, kind_of
 from ccdd.evaluation.icl.settings import IclOptions
 from ccdd.evaluation.probing.settings import ProbeOptions
 from ccdd.models.settings import LikelihoodSettings
-from ccdd.modules.models import MODULES
-from ccdd.modules.optimizer import OptimizerSettings
+from ccdd.modules.settings import MODEL_KINDS, ModelKind, OptimizerSettings
 from ccdd.sampling.settings import Sampler
 from ccdd.training.extensions import LightningArguments
 
@@ -23,6 +30,8 @@ from ccdd.training.extensions import LightningArguments
 @dataclass(frozen=True)
 class ModelSettings:
     name: str
+    backbone: str | None
+    options: dict[str, Any]
     dropout: float
     learned_positions: bool
     self_conditioning: bool
@@ -32,7 +41,15 @@ class ModelSettings:
     loops: PositiveInt
 
     def __post_init__(self) -> None:
-        require(self.name in MODULES, f"model.name is {self.name!r}. Choose from {', '.join(MODULES)}.")
+        require(
+            self.name in MODEL_KINDS,
+            f"model.name is {self.name!r}. Choose from {', '.join(MODEL_KINDS)}. A plug-in's network is model.backbone.",
+        )
+        require_registered("backbone", self.backbone or self.kind.backbone, "model.backbone")
+
+    @property
+    def kind(self) -> ModelKind:
+        return MODEL_KINDS[self.name]
 
 
 @dataclass(frozen=True)
@@ -53,12 +70,16 @@ class TokenizerSettings:
 
 @dataclass(frozen=True)
 class ScheduleSettings:
+    name: str
+    options: dict[str, Any]
     lag: float
     latent_scale: float
 
 
 @dataclass(frozen=True)
 class LossSettings:
+    name: str
+    options: dict[str, Any]
     token_weight: TokenWeight
     latent_weight: LatentWeight
     gamma_disc: float
@@ -68,6 +89,7 @@ class LossSettings:
 
 @dataclass(frozen=True)
 class ValidationSettings(LikelihoodSettings):
+    seed: int | None = None
     monitor: str | None = None
     samples: NonNegativeInt = 4
 
@@ -90,19 +112,20 @@ class TrainerSettings(LightningArguments):
 class TrainSettings:
     model: ModelSettings
     size: Size
+    layers: Layers
     encoder: EncoderSettings
     tokenizer: TokenizerSettings
     data: dict[str, Any]
     schedule: ScheduleSettings
     noise: TokenNoise
-    p_uniform: float
+    p_uniform: Annotated[float, Field(ge=0, lt=1)]
     latent_path: LatentPath
     latent_masking: LatentMasking
     p_r: float | Literal["uniform"]
     p_drop: float
     p_prompt: float
     loss: LossSettings
-    optimizer: OptimizerSettings
+    optimizer: Annotated[OptimizerSettings, BeforeValidator(OptimizerSettings.gather)]
     ema: Annotated[float, Field(ge=0, lt=1)] | None
     seq_len: PositiveInt
     batch_size: PositiveInt
@@ -128,8 +151,53 @@ class TrainSettings:
     allow_changes: bool
     dry_run: bool
 
-    def objective(self) -> Objective:
-        return Objective(**vars(self.loss), p_r=self.p_r, p_drop=self.p_drop, p_prompt=self.p_prompt)
+    def __post_init__(self) -> None:
+        """Refuses what can be told without the data."""
+        require_registered("objective", self.loss.name, "loss.name")
+        require_registered("schedule", self.schedule.name, "schedule.name")
+        ObjectiveOptions(**self.objective_options())
+        ScheduleOptions(**self.schedule_options())
+        self.architecture(vocab_size=1, mask_id=0, latent_dim=0)
+        kind = self.model.kind
+        require(
+            self.noise == "mask" or (kind.decoding == "diffusion" and not kind.latents_only),
+            f"model={self.model.name} has no token noise. Leave out `noise`.",
+        )
+        require(
+            not kind.latents_only or self.loss.token_weight != "bound",
+            "Under model=continuous the bound gives the tokens no weight. Use loss.token_weight=linear or constant.",
+        )
+
+    def objective_options(self) -> dict[str, Any]:
+        weights = {key: value for key, value in vars(self.loss).items() if key not in ("name", "options")}
+        return {**weights, "p_r": self.p_r, "p_drop": self.p_drop, "p_prompt": self.p_prompt}
+
+    def schedule_options(self) -> dict[str, Any]:
+        """Without a latent there is nothing to lag behind, so the tokens keep the one clock."""
+        joint = {"lag": self.schedule.lag, "latent_scale": self.schedule.latent_scale, "path": self.latent_path}
+        return {**joint, "latents_only": self.model.kind.latents_only} if self.model.kind.has_latents else {}
+
+    def architecture(self, vocab_size: int, mask_id: int, latent_dim: int) -> Architecture:
+        model, size, kind = self.model, self.size, self.model.backbone or self.model.kind.backbone
+        return Architecture(
+            kind=kind,
+            vocab_size=vocab_size,
+            mask_id=mask_id,
+            width=size.width,
+            depth=matched_depth(kind, size.depth),
+            heads=size.heads,
+            cond_dim=size.cond_dim,
+            latent_dim=latent_dim,
+            dropout=model.dropout,
+            learned_positions=self.seq_len * model.learned_positions,
+            self_conditioning=model.self_conditioning and latent_dim > 0,
+            cross_rotary=model.cross_rotary,
+            experts=model.experts,
+            active_experts=model.active_experts,
+            loops=model.loops if model.kind.decoding == "looped" else 1,
+            layers=self.layers,
+            options=model.options,
+        )
 
     def idle_options(self) -> dict[str, str]:
         """The options that do nothing in this run, each with what it needs."""
@@ -140,6 +208,6 @@ class TrainSettings:
             "model=mmdit": (name != "mmdit", ["model.cross_rotary"]),
             "model=moedit": (name != "moedit", ["model.experts", "model.active_experts", "loss.gamma_balance"]),
             "model=looped": (name != "looped", ["model.loops"]),
-            "a model with latents": (not MODULES[name].has_latents, ["model.self_conditioning", "schedule.lag"]),
+            "a model with latents": (not self.model.kind.has_latents, ["model.self_conditioning", "schedule.lag"]),
         }
         return {option: need for need, (missing, options) in needs.items() if missing for option in options}

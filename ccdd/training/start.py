@@ -1,4 +1,4 @@
-"""A fine-tuned model's first weights."""
+"""A run's first weights: those of the model that it fine-tunes, or a head that knows the tokens' frequencies."""
 
 import logging
 
@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from ccdd.backbones.base import Backbone
+from ccdd.data.module import TextDataModule
 from ccdd.models.model import LanguageModel
 
 log = logging.getLogger(__name__)
+UNIGRAM_TOKENS = 2**18  # counted for the head's first bias
 
 
 def _with_latent_path(joint: Backbone, tokens_only: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -35,3 +37,9 @@ def start_from(backbone: Backbone, parent: LanguageModel) -> None:
     elif parent.spec.is_joint and parent.spec.encoder is None:
         log.warning(f"The targets of {parent.path} cannot be made again, so it will learn those of `encoder`.")
     backbone.load_state_dict(state)
+
+
+def start_at_unigram(backbone: Backbone, data: TextDataModule) -> None:
+    rows = max(1, UNIGRAM_TOKENS // data.seq_len)
+    batch = data.sample_batch(rows if data.train is None else min(rows, len(data.train)))
+    backbone.head.start_at_unigram(batch.tokens[batch.scored])

@@ -12,24 +12,23 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from lightning.pytorch.utilities import rank_zero_only
 
-from ccdd.callbacks.analysis import Analysis, Wrapper
+from ccdd.callbacks.analysis import Analysis
 from ccdd.callbacks.checkpoint_io import AtomicIO
 from ccdd.callbacks.checkpoints import Checkpoints
 from ccdd.callbacks.csv_logger import HistoryLogger
 from ccdd.callbacks.ema import EMA
 from ccdd.callbacks.ending import Ending
-from ccdd.callbacks.latents import CachedLatents
 from ccdd.callbacks.progress import Progress
 from ccdd.callbacks.puzzles import PuzzleAccuracy
 from ccdd.callbacks.samples import Samples
-from ccdd.callbacks.statistics import Statistics
 from ccdd.common.devices import device_name, matmul_rate, uses_bf16
 from ccdd.common.storage import fingerprint
 from ccdd.data.module import TextDataModule
-from ccdd.encoders.cache import LatentCache
 from ccdd.models.checkpoint import FOLDER, LAST
 from ccdd.models.held_out import canvases_like, held_out_samples
 from ccdd.modules.base import DiffusionModule
+from ccdd.modules.optimizing import MakeOptimizer
+from ccdd.modules.statistics import Statistics
 from ccdd.puzzles.source import PuzzleSource
 from ccdd.training.assemble import choose_monitor
 from ccdd.training.extensions import TARGET
@@ -48,6 +47,7 @@ class Additions:
 
     callbacks: list[Callback]
     loggers: list[Logger]
+    optimizer: MakeOptimizer | None
 
 
 def stopping_key(settings: TrainSettings) -> str:
@@ -93,7 +93,6 @@ def make_trainer(
     module: DiffusionModule,
     data: TextDataModule,
     device: torch.device,
-    cache: LatentCache | None,
     analyses: list[Analysis],
     additions: Additions,
 ) -> Trainer:
@@ -109,17 +108,12 @@ def make_trainer(
         validation.p_r,
         validation.t_min,
         settings.sampler.identity() if monitor == "accuracy" else None,
+        *{module.recipe.validation_seed} - {settings.seed},  # format 1 validated with the training seed
     )
     statistics = Statistics(settings.log_every, settings.optimizer.max_skips, _peak_flops(chosen, device))
     callbacks: list[Callback] = [statistics, Progress(folder.path)]
-    wrappers: list[Wrapper] = [statistics.untimed]
-    if cache is not None:
-        callbacks.append(CachedLatents(cache, data))
     if settings.ema:
-        callbacks.append(ema := EMA(settings.ema))
-        wrappers.append(ema.averaged)
-    for analysis in analyses:
-        analysis.wrappers = wrappers
+        callbacks.append(EMA(settings.ema))
     callbacks += analyses
     if isinstance(data.source, PuzzleSource):
         prompts = [problem.prompt for problem in data.source.problems("valid")[: validation.limit]]

@@ -86,7 +86,7 @@ def test_on_an_all_mask_input_each_position_finds_its_own_latent(name):
 
 def test_without_rotary_cross_attention_mmdit_cannot_tell_masked_positions_apart():
     _, latents, *_ = inputs()
-    hidden = random_backbone("mmdit", cross_rotary=False)(blank(2, 6), latents, HALF, HALF).hidden
+    hidden = random_backbone("mmdit", cross_rotary=False)(Inputs(blank(2, 6), latents, HALF, HALF)).hidden
     torch.testing.assert_close(hidden, hidden[:, :1].expand_as(hidden), atol=1e-4, rtol=1e-4)
 
 
@@ -147,7 +147,7 @@ def test_nothing_builds_batch_by_length_by_vocabulary():
     model, process, tokens = random_backbone("mdit", vocab_size=20_000), make_process(), torch.ones(32, 64).long()
     clean, noise = Clean(tokens, tokens != MASK, None, TABLE[tokens]), Noise(torch.arange(32), (0,))
     with Largest() as largest:
-        Objective()(model, process, clean, noise, 32).tokens.backward()
+        Objective()(model, process, clean, noise, 32).total(1, 1).backward()
         with torch.no_grad():
             token_nats(model, process, clean, noise.lattice("level", 1 / 32), noise)
         last_step(model, process, blank(10, 64), steps=1, guidance=1.5)

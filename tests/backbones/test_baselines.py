@@ -36,8 +36,8 @@ def test_the_key_value_cache_changes_nothing():
 
 def test_loops_at_test_equal_loops_in_training():
     (once, _), (thrice, _), cache = baseline("looped"), baseline("looped", loops=3), Cache()
-    outputs = [once(TOKENS, None, ONE, ONE, cache=cache).hidden for _ in range(3)]
-    torch.testing.assert_close(outputs[-1], thrice(TOKENS, None, ONE, ONE).hidden)
+    outputs = [once(Inputs(TOKENS, None, ONE, ONE, cache=cache)).hidden for _ in range(3)]
+    torch.testing.assert_close(outputs[-1], thrice(Inputs(TOKENS, None, ONE, ONE)).hidden)
     assert not torch.allclose(outputs[0], outputs[-1])
 
 
@@ -48,7 +48,9 @@ def test_the_likelihood_is_exact_and_is_what_the_sampler_draws_and_training_mini
     clean, noise = Clean(texts, (torch.arange(3) > 0).expand(16, 3)), Noise(torch.arange(16), (0,))
     nats = token_nats(model, process, clean, noise.lattice("level", 0.1), noise)
     assert (-nats).exp().sum().item() == pytest.approx(1, abs=1e-5)
-    assert Objective()(model, process, clean, noise, 16).tokens.item() == pytest.approx(nats.sum().item(), rel=1e-5)
+    assert Objective()(model, process, clean, noise, 16).total(1, 1).item() == pytest.approx(
+        nats.sum().item(), rel=1e-5
+    )
     step = last_step(model, process, torch.tensor([[3, MASK, MASK]]).repeat(6000, 1), steps=2)
     torch.testing.assert_close(
         (step.tokens[:, None] == texts).all(-1).double().mean(0), (-nats).exp(), atol=0.02, rtol=0

@@ -144,7 +144,11 @@ class TestInterruptions:
     @pytest.mark.parametrize("kind", ["files", "held out", "pairs", "generated"])
     def test_preparation_goes_on_with_the_same_result(self, kind, interrupt, write, bytewise, tmp_path):
         pairs = "\n".join(json.dumps({"q": "q", "a": line}) for line in LINES)
-        files = [write("a.txt", "\n".join(LINES)), write("b.parquet", {"text": LINES[:20]}), write("c.txt", " ".join(LINES))]
+        files = [
+            write("a.txt", "\n".join(LINES)),
+            write("b.parquet", {"text": LINES[:20]}),
+            write("c.txt", " ".join(LINES)),
+        ]
         settings = {
             "files": {"valid": files},
             "held out": {"train": files, "holdout": 0.9},

@@ -3,6 +3,7 @@ from collections import Counter
 from dataclasses import replace
 from itertools import islice
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -86,7 +87,9 @@ def test_another_order_or_too_little_text_is_refused(source, bytewise, cache):
 def module_at(step, source, tokenizer, cache, rank=0, world_size=1):
     module = TextDataModule(source, tokenizer, 8, 4, 3, 0, cache)
     strategy = SimpleNamespace(root_device=torch.device("cpu"))
-    module.trainer = SimpleNamespace(global_step=step, global_rank=rank, world_size=world_size, strategy=strategy)
+    module.trainer = Mock(global_rank=rank, world_size=world_size, strategy=strategy)
+    module.trainer.configure_mock(max_epochs=-1, check_val_every_n_epoch=None)
+    module.trainer.fit_loop.epoch_loop.batch_progress.total.processed = step
     return module
 
 
@@ -94,15 +97,16 @@ def module_at(step, source, tokenizer, cache, rank=0, world_size=1):
 def test_the_module_resumes_at_the_trainers_step(streaming, source, bytewise, cache):
     source = replace(source, streaming=streaming)
     first = module_at(0, source, bytewise, cache)
-    batches = list(islice(first.train_dataloader(), 9))
-    first.consumed(batches[4])
+    reading = iter(first.train_dataloader())
+    batches = list(islice(reading, 5))
     file = io.BytesIO()
     torch.save(first.state_dict(), file)
+    batches += islice(reading, 4)
 
     second = module_at(0, source, bytewise, cache, rank=1, world_size=2)
     loader = second.train_dataloader()
     second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    second.trainer.global_step = 5
+    second.trainer.fit_loop.epoch_loop.batch_progress.total.processed = 5
     assert torch.equal(tokens(loader, 4), tokens(batches[5:], 4)[:, 2:])
     assert (second.key, second.train is None, len(second.valid), len(loader)) == (first.key, streaming, 10, 2**31 - 1)
     assert [batch.index.tolist() for batch in second.val_dataloader()] == [[3, 4, 5], [9]]
@@ -121,7 +125,6 @@ def test_the_module_gathers_the_lanes_of_all_ranks(source, bytewise, cache, monk
         positions[:] = [own, batches[1].position]
 
     monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
-    modules[0].consumed(batches[0])
     assert modules[0].state_dict() == {"position": whole} != {"position": batches[0].position}
 
 

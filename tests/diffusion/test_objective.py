@@ -27,7 +27,7 @@ def small_chunks(monkeypatch):
 
 def watched(model):
     calls = []
-    model.register_forward_hook(lambda module, inputs, output: calls.append((inputs, output)))
+    model.register_forward_hook(lambda module, inputs, output: calls.append((*inputs, output)))
     return calls
 
 
@@ -51,7 +51,7 @@ def test_the_chunked_loss_is_the_dense_formula(name, token_weight, latent_weight
     model, clean = random_backbone(name), source_batch(16)
     objective = Objective(token_weight, latent_weight, gamma_disc=0.7, gamma_cont=1.3, gamma_balance=0, p_drop=0.3)
     calls = watched(model)
-    ours = objective.total(objective(model, make_process(lag=lag, latent_scale=0.5), clean, NOISE, 16), 48, 48)
+    ours = objective(model, make_process(lag=lag, latent_scale=0.5), clean, NOISE, 16).total(48, 48)
 
     ((tokens, latents, m, t, *_), output) = calls[0]
     entropies = F.cross_entropy(dense_logits(model, output.hidden).mT, clean.tokens, reduction="none")
@@ -71,7 +71,7 @@ def test_the_chunked_loss_is_the_dense_formula(name, token_weight, latent_weight
 def test_the_mixture_loss_is_the_dense_formula(noise):
     model, clean, process = random_backbone("mdlm"), source_batch(16), make_process(noise)
     calls, objective = watched(model), Objective("bound")
-    ours = objective.total(objective(model, process, clean, NOISE, 16), 48, 48)
+    ours = objective(model, process, clean, NOISE, 16).total(48, 48)
 
     ((tokens, _, m, *_), output) = calls[0]
     states, m = torch.arange(VOCAB), m[:, None, None]
@@ -90,7 +90,7 @@ def test_the_bound_weight_gives_the_entropy(noise, monkeypatch):
     losses = Objective("bound")(
         ExactDenoiser(process), process, source_batch(rows), Noise(torch.arange(rows), (0,)), rows
     )
-    assert losses.tokens.item() / rows == pytest.approx(ENTROPY, abs=0.04)
+    assert losses.total(1, 1).item() / rows == pytest.approx(ENTROPY, abs=0.04)
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -102,14 +102,14 @@ def test_batch_padding_changes_no_loss_or_gradient(name):
     )
     real = (torch.arange(6) < 3).expand(16, 6)
     padded = Clean(short.tokens.repeat(1, 2), real, real, short.latents.repeat(1, 2, 1))
-    totals = [objective.total(objective(model, make_process(), clean, NOISE, 16), 48, 48) for clean in (padded, short)]
+    totals = [objective(model, make_process(), clean, NOISE, 16).total(48, 48) for clean in (padded, short)]
     assert_same_with_gradients(model, *totals)
 
 
 def test_self_conditioning_leaves_every_weight_a_gradient_under_autocast():
     model = random_backbone("mdit", self_conditioning=True)
     with torch.autocast("cpu", torch.bfloat16):
-        loss = Objective().total(Objective()(model, make_process(), source_batch(16), NOISE, 16), 48, 48)
+        loss = Objective()(model, make_process(), source_batch(16), NOISE, 16).total(48, 48)
     loss.backward()
     assert all(weight.grad is not None and weight.grad.any() for weight in model.parameters())
 

@@ -18,7 +18,7 @@ SMALL = [
     *("size.width=16", "size.depth=2", "size.heads=2", "size.cond_dim=8", "encoder.dim=4", "seq_len=16"),
     *("batch_size=6", "max_steps=6", "optimizer.lr=0.003", "optimizer.warmup_steps=0", "log_every=2"),
     *("validation.limit=7", "validation.samples=1", "sampler.steps=2"),
-    *("trainer.accelerator=cpu", "trainer.peak_tflops=0.1"),
+    *("trainer.accelerator=cpu", "trainer.precision=32-true", "trainer.peak_tflops=0.1"),
 ]
 STORIES = ["data.train_size=20", "data.valid_size=10"]
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -64,6 +64,7 @@ def assert_same_state(first, second, **tolerance):
 
 
 def _sabotage(kind, step):
+    from ccdd.diffusion.objective import Loss
     from ccdd.modules.base import DiffusionModule
 
     real_save, real_losses = torch.save, DiffusionModule.losses
@@ -77,7 +78,9 @@ def _sabotage(kind, step):
     def losses(self, batch):
         result = real_losses(self, batch)
         if batch.step == step and kind == "nan":
-            return result._replace(tokens=result.tokens + torch.inf)  # its gradient is still finite
+            return result._replace(
+                terms=result.terms | {"nan": Loss(torch.tensor(torch.inf))}
+            )  # its gradient is still finite
         if batch.step == step:
             os.kill(os.getpid(), getattr(signal, kind))
         return result

@@ -24,9 +24,7 @@ def make(name, *options):
     chosen = [*SMALL, f"model={name}", "size.depth=1", "model.dropout=0", "seq_len=64", *options]
     settings = validated(TrainSettings, read_settings("train", chosen))
     spec = untrained_spec(settings, 50)
-    module = make_module(
-        settings, spec, spec.encoder and restore_encoder(spec.encoder, spec.tokenizer), torch.device("cpu"), {}
-    )
+    module = make_module(settings, spec, spec.encoder and restore_encoder(spec.encoder, spec.tokenizer), {})
     with torch.no_grad():
         for weight in module.parameters():
             weight += 0.1 * torch.randn_like(weight)
@@ -42,7 +40,7 @@ def batch(step=0, rows=6):
 def gradients(module, data, bf16=False):
     module.zero_grad()
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-        loss = module.spec.objective.total(module.losses(data), 384, 384)
+        loss = module.losses(data).total(384, 384)
     loss.backward()
     return torch.cat([loss.detach()[None], *(weight.grad.flatten() for weight in module.parameters())])
 

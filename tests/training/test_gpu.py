@@ -46,12 +46,12 @@ def test_a_steady_step_neither_waits_for_the_device_nor_recompiles(model):
     module, device = make(model, "size.width=64", "trainer.compile=true").cuda(), torch.device("cuda")
     if module.encoder is not None:
         module.encoder.to(device)
-    module.tune(device, bf16=True)
+    module.tune(device, bf16=True, steps=1)
 
     def loss(step):
         data = module.with_head_rows(batch(step)).pin_memory().to(device, non_blocking=True)
         with torch.autocast("cuda", torch.bfloat16):
-            total = module.spec.objective.total(module.losses(data), 384, 384)
+            total = module.losses(data).total(384, 384)
         total.backward()
         return total
 

@@ -9,6 +9,7 @@ import torch
 from filelock import FileLock
 
 from ccdd.common.history import read_history
+from ccdd.diffusion.objective import Loss
 from ccdd.modules.base import DiffusionModule
 from tests.support.runs import assert_same_state, launch, refusal, stored, train, train_arguments
 
@@ -152,7 +153,9 @@ def test_a_run_of_non_finite_losses_stops_with_a_message(tmp_path, capsys, monke
 
     def diverging(self, batch):
         losses = real(self, batch)
-        return losses._replace(tokens=losses.tokens * torch.nan) if batch.step >= 2 else losses
+        return (
+            losses._replace(terms={"token_loss": Loss(losses.total(1, 1) * torch.nan)}) if batch.step >= 2 else losses
+        )
 
     monkeypatch.setattr(DiffusionModule, "losses", diverging)
     assert "3 steps in a row, by step 5" in refusal(

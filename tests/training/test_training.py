@@ -12,7 +12,7 @@ from ccdd.commands.main import main
 from ccdd.common.history import read_history
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import ContextualEncoder
-from ccdd.modules.optimizer import OptimizerSettings
+from ccdd.modules.settings import OptimizerSettings
 from tests.support.runs import assert_same_state, evaluate, refusal, sample, stored, train
 
 
@@ -33,12 +33,10 @@ def test_every_model_learns_samples_and_evaluates(tmp_path, options):
     assert {"train/tokens_per_s", "train/mfu", "train/grad_norm", "train/token_loss"} <= history[24].keys()
     assert ("train/expert_load_1" in history[24]) == ("model=moedit" in options)
     assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
-    assert [line["nfe"] for line in sample(run, tmp_path, "steps=1", "num_samples=2")] == [
-        1,
-        1,
-    ] or "model=ar" in options
+    passes = 16 if "model=ar" in options else 1  # AR takes one for each position, whatever is asked
+    assert [line["nfe"] for line in sample(run, tmp_path, "steps=1", "num_samples=2")] == [passes, passes]
     if "trainer.precision=bf16-mixed" not in options:  # validation and the task are the same code on the same weights
-        results = evaluate(run, tmp_path, "task.limit=7", "task.draws=1", "seed=1", "batch_size=3")
+        results = evaluate(run, tmp_path, "task.limit=7", "task.draws=1", "batch_size=3")
         assert results[measure] == pytest.approx(history[24][f"val/{measure}"], rel=1e-5)
 
 

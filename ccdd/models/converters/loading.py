@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import yaml
 
-from ccdd.backbones.architecture import Architecture, BackboneKind
+from ccdd.backbones.architecture import Architecture
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.data.tokenizers.tokenizer import Tokenizer, load_transformers_tokenizer
 from ccdd.diffusion.objective import Objective
@@ -23,7 +23,7 @@ from ccdd.sampling.settings import Sampler
 
 MDLM_TOKENIZER = "openai-community/gpt2"  # its repository holds none
 MASKED_ONLY = Objective(token_weight="bound", p_drop=0.0)
-KINDS: dict[str, BackboneKind] = {"diffusion": "dit", "mdit": "dit", "mmdit": "mmdit", "moedit": "moedit"}
+KINDS = {"diffusion": "dit", "mdit": "dit", "mmdit": "mmdit", "moedit": "moedit"}
 PATHS: dict[str, LatentPath] = {"vp_linear": "vp", "flow_linear": "flow"}
 LATENT_WEIGHTS: dict[str, LatentWeight] = {"ddpm_x": "inverse_signal", "inv_snr": "inverse_snr"}
 

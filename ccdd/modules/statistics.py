@@ -18,10 +18,12 @@ log = logging.getLogger(__name__)
 class Statistics(Callback):
     """Everything stays on the device between two logs, so that a step never waits for it."""
 
-    def __init__(self, every: int, max_skips: int, peak_flops: float) -> None:
+    def __init__(self, every: int, max_skips: int, peak_flops: float | None = None) -> None:
         self.every, self.max_skips, self.peak_flops = every, max_skips, peak_flops
         self.skipped = 0  # up to the last log
+        self.recent_skips, self.streak, self.longest_streak = torch.zeros(3)
         self.sums: dict[str, Tensor] = {}
+        self.batches: list[dict[str, Tensor]] = []  # the figures of a step that is still accumulating
         self.steps = self.tokens = 0
         self.flops = self.started = self.paused = 0.0
 
@@ -42,20 +44,21 @@ class Statistics(Callback):
         self.started += time.perf_counter() - self.paused
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        figures = dict(outputs)
-        self.steps, self.tokens, self.flops = (
-            self.steps + 1,
-            self.tokens + batch.step_real,
-            self.flops + figures.pop("flops"),
-        )
-        taken = figures["grad_norm"].isfinite()
+        self.tokens, self.flops = self.tokens + batch.step_real, self.flops + outputs["flops"]
+        self.batches.append(outputs["shares"])
+        if pl_module.grad_norm is None:
+            return
+        batches, self.batches, self.steps = self.batches, [], self.steps + 1
+        figures = {name: sum(shares[name] for shares in batches) / len(batches) for name in batches[0]}
+        figures["grad_norm"], taken = pl_module.grad_norm / trainer.world_size, pl_module.grad_norm.isfinite()
         for name, value in figures.items():
             self.sums[name] = self.sums.get(name, 0) + value.where(taken, 0)
         self.recent_skips = self.recent_skips + ~taken
         self.streak = (self.streak + 1) * ~taken
         self.longest_streak = self.longest_streak.maximum(self.streak)
 
-        due = trainer.global_step % self.every == 0 or trainer.global_step == trainer.max_steps
+        last = trainer.global_step == trainer.max_steps or trainer.is_last_batch or trainer.should_stop
+        due = last or (self.every and trainer.global_step % self.every == 0)
         if due or pl_module.device.type == "cpu":
             require(
                 self.longest_streak < self.max_skips,
@@ -84,8 +87,9 @@ class Statistics(Callback):
             "train/lr": trainer.optimizers[0].param_groups[0]["lr"],
             "train/skipped_steps": self.skipped,
             "train/tokens_per_s": self.tokens / seconds,
-            "train/mfu": self.flops / seconds / self.peak_flops,
         }
+        if self.peak_flops is not None:
+            figures["train/mfu"] = self.flops / seconds / self.peak_flops
         module.record(figures)
         self.sums, self.steps, self.tokens, self.flops = {}, 0, 0, 0.0
         self.recent_skips, self.started = torch.zeros_like(self.streak), time.perf_counter()

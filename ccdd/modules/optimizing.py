@@ -1,0 +1,74 @@
+"""The LightningModule's side of an optimizer step: the optimizer, its schedule, and clipping."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ccdd.backbones.base import Backbone
+from ccdd.modules.optimizer import build_optimizer, clip_gradients, set_hyperparameters
+from ccdd.modules.settings import Recipe
+
+MakeOptimizer = Callable[[Iterator[nn.Parameter]], Optimizer]
+MakeScheduler = Callable[[Optimizer], Any]  # a scheduler that steps with the optimizer, or Lightning's dict for one
+
+
+class OptimizingModule(LightningModule):
+    """The recipe's schedule drives the recipe's optimizer. One that a user makes or schedules is left as it is."""
+
+    denoiser: Backbone
+
+    def __init__(self, recipe: Recipe, optimizer: MakeOptimizer | None, scheduler: MakeScheduler | None) -> None:
+        super().__init__()
+        self.recipe, self.make_optimizer, self.make_scheduler = recipe, optimizer, scheduler
+        self.scheduled: Optimizer | None = None
+        self.schedule_steps = recipe.max_steps
+        self.grad_norm: Tensor | None = None  # before clipping; None while a step's batches accumulate
+
+    @property
+    def bf16(self) -> bool:
+        return self.trainer.precision == "bf16-mixed"
+
+    def configure_optimizers(self) -> Any:
+        settings = self.recipe.optimizer
+        if self.make_optimizer is None:
+            optimizer = build_optimizer(settings, self.denoiser, self.bf16)
+        else:
+            optimizer = self.make_optimizer(self.denoiser.parameters())
+        from_recipe = self.make_optimizer is None or settings.external is not None
+        if from_recipe:
+            set_hyperparameters(optimizer, settings, settings.warmup_steps, settings.warmup_steps)
+        if self.make_scheduler is None:
+            self.scheduled = optimizer if from_recipe else None
+            return optimizer
+        scheduler = self.make_scheduler(optimizer)
+        config = scheduler if isinstance(scheduler, dict) else {"scheduler": scheduler, "interval": "step"}
+        return {"optimizer": optimizer, "lr_scheduler": config}
+
+    def on_train_start(self) -> None:
+        """A Trainer may be bound by time alone, or have data without a length. Then the recipe gives the steps."""
+        trainer = self.trainer
+        steps = trainer.max_steps if trainer.max_epochs == -1 else trainer.estimated_stepping_batches
+        self.schedule_steps = int(steps) if 0 < steps < 2**31 - 1 else self.recipe.max_steps
+
+    def optimizer_zero_grad(self, *_: Any, **__: Any) -> None:
+        """Lightning would zero after `training_step`, which has already added its first passes' gradients."""
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        if self.trainer.optimizers[0] is self.scheduled:
+            set_hyperparameters(self.scheduled, self.recipe.optimizer, self.global_step, self.schedule_steps)
+        optimizer.step(closure=optimizer_closure)
+        self.denoiser.zero_grad()
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """The Trainer's `gradient_clip_val` takes the place of `optimizer.clip`."""
+        limit = self.recipe.optimizer.clip if gradient_clip_val is None else gradient_clip_val
+        by_value = gradient_clip_algorithm == "value"
+        self.grad_norm = clip_gradients(optimizer, 0 if by_value else limit)
+        if by_value and limit:
+            torch.nn.utils.clip_grad_value_(self.denoiser.parameters(), limit)

@@ -1,0 +1,105 @@
+"""The models that can be trained, and how they are trained. No torch is needed to check these options."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from ccdd.backbones.architecture import Dispatch
+from ccdd.common.errors import require
+from ccdd.common.options import validated
+from ccdd.diffusion.settings import Decoding
+from ccdd.models.settings import LikelihoodSettings
+
+FINAL_RATE = 0.1  # where the cosine ends, as a share of the peak
+HELD_SHARE = 0.5  # of the steps after the warm-up, in which `wsd` keeps the peak
+
+
+@dataclass(frozen=True)
+class ModelKind:
+    backbone: str = "dit"
+    has_latents: bool = False
+    latents_only: bool = False
+    decoding: Decoding = "diffusion"
+
+
+MODEL_KINDS = {
+    "mdlm": ModelKind(),
+    "gidd": ModelKind(),
+    "mdit": ModelKind(has_latents=True),
+    "mmdit": ModelKind("mmdit", has_latents=True),
+    "moedit": ModelKind("moedit", has_latents=True),
+    "continuous": ModelKind(has_latents=True, latents_only=True),
+    "ar": ModelKind("ar", decoding="causal"),
+    "looped": ModelKind("looped", decoding="looped"),
+}
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: Literal["adamw", "muon"] = "adamw"
+    lr: float = 3e-4
+    betas: tuple[float, float] = (0.9, 0.99)
+    eps: float = 1e-9
+    weight_decay: float = 0.02
+    clip: float = 1.0  # the gradient's largest norm; 0 turns clipping off
+    warmup_steps: int = 0
+    decay: Literal["constant", "cosine", "wsd"] = "constant"
+    max_skips: int = 10  # non-finite steps in a row that stop the run
+    external: dict[str, Any] | None = None  # only the command instantiates this, and only from its own options
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "eps", "max_skips"):
+            require(getattr(self, name) > 0, f"optimizer.{name} is {getattr(self, name)}. It must be above 0.")
+        for name in ("weight_decay", "clip", "warmup_steps"):
+            require(getattr(self, name) >= 0, f"optimizer.{name} is {getattr(self, name)}. It cannot be negative.")
+        require(all(0 <= beta < 1 for beta in self.betas), "optimizer.betas must each be at least 0 and below 1.")
+
+    @classmethod
+    def gather(cls, values: Any) -> Any:
+        """The `optimizer` section of a config, with a `_target_` and its own arguments moved into `external`."""
+        if not isinstance(values, dict):
+            return values
+        known = {field.name for field in fields(cls)}
+        if values.get("_target_") is None:
+            return {key: value for key, value in values.items() if key != "_target_"}
+        external = {key: value for key, value in values.items() if key not in known}
+        return {key: value for key, value in values.items() if key in known} | {"external": external}
+
+    def rate(self, step: int, max_steps: int) -> float:
+        """The learning rate after `step` steps. It has no state to save, and past `max_steps` it stays at its last."""
+        if step < self.warmup_steps:
+            return self.lr * (step + 1) / self.warmup_steps
+        if self.decay == "constant":
+            return self.lr
+        span = max(1, max_steps - self.warmup_steps)
+        if self.decay == "wsd":
+            return self.lr * min(1, max(1, max_steps - step) / span / (1 - HELD_SHARE))
+        progress = min(1, (step - self.warmup_steps) / span)
+        return self.lr * (FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How a model is trained, beyond its objective."""
+
+    batch_size: int  # over all devices
+    optimizer: OptimizerSettings = OptimizerSettings()
+    validation: LikelihoodSettings = LikelihoodSettings()  # noqa: RUF009
+    seed: int = 0
+    validation_seed: int = 0
+    max_steps: int = 1  # the length of the schedule, where the Trainer sets none
+    micro_batch_size: int | None = None  # rows in one pass; None is the device's whole share
+    compile: bool | Literal["auto"] = False
+    activation_checkpointing: bool = False
+    experts: Dispatch | Literal["auto"] = "auto"
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Recipe":
+        validation = config["validation"]
+        return cls(
+            optimizer=validated(OptimizerSettings, OptimizerSettings.gather(config["optimizer"]), "optimizer."),
+            validation=LikelihoodSettings(**{key: validation[key] for key in ("draws", "limit", "p_r", "t_min")}),
+            validation_seed=validation.get("seed") or 0,
+            **{key: config[key] for key in ("seed", "batch_size", "max_steps", "micro_batch_size")},
+            **{key: config["trainer"][key] for key in ("compile", "activation_checkpointing", "experts")},
+        )

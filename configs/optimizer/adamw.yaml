@@ -1,0 +1,2 @@
+# The paper's optimizer.
+name: adamw
