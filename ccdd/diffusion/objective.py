@@ -74,6 +74,7 @@ class Objective(ObjectiveOptions):
 
         With `count`, the sum of `head_rows`, nothing here waits for the device.
         """
+        clean = clean if model.latent_dim else clean._replace(latents=None)
         corrupted = self.corrupt(process, clean, noise, batch_size)._replace(count=count)
         output = self.predict(model, clean, corrupted, noise)
         terms = self.score(model.head, process, clean, corrupted, output)

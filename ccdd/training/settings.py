@@ -43,7 +43,7 @@ class ModelSettings:
     def __post_init__(self) -> None:
         require(
             self.name in MODEL_KINDS,
-            f"model.name is {self.name!r}. Choose from {', '.join(MODEL_KINDS)}. A plug-in's network is model.backbone.",
+            f"model.name is {self.name!r}. Choose from {', '.join(MODEL_KINDS)}. A plug-in is a model.backbone.",
         )
         require_registered("backbone", self.backbone or self.kind.backbone, "model.backbone")
 
