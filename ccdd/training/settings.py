@@ -43,7 +43,8 @@ class ModelSettings:
     def __post_init__(self) -> None:
         require(
             self.name in MODEL_KINDS,
-            f"model.name is {self.name!r}. Choose from {', '.join(MODEL_KINDS)}. A plug-in is a model.backbone.",
+            f"model.name is {self.name!r}. Choose from {', '.join(MODEL_KINDS)}.\n"
+            "For a plug-in's network, keep one of these and set model.backbone.",
         )
         require_registered("backbone", self.backbone or self.kind.backbone, "model.backbone")
 
