@@ -18,9 +18,11 @@ from ccdd.models.checkpoint import FOLDER, LAST
 from ccdd.models.spec import ModelSpec
 from ccdd.training import assemble
 from ccdd.training.changes import check_resume, identity, inherit
+from ccdd.training.commits import Commits
 from ccdd.training.dry_run import estimate
 from ccdd.training.folder import RunFolder, claimed
 from ccdd.training.launch import is_first_rank, world_size
+from ccdd.training.moved import with_new_places
 from ccdd.training.prepare import as_begun, complete, load_parent, new_module
 from ccdd.training.settings import TrainSettings
 from ccdd.training.trainer import Additions, make_trainer, stopping_key
@@ -83,8 +85,14 @@ def _train(
     folder = folder or open_folder(_default_folder(settings, config))
     settings = as_begun(settings, folder.stored, device)
     before = folder.earlier_config()
+    if before is not None and folder.stored:
+        before = with_new_places(before, config, folder.stored["model"])
     changes = [] if before is None else check_resume(before, config, str(folder.path))
     earlier = ModelSpec.from_state(folder.stored["model"]) if folder.stored else parent.spec if parent else None
+    commits = Commits(None if settings.dry_run else folder.path, folder.stored.get("commits", {}))
+    commits.pin_data(source)
+    if not folder.stored and (earlier is None or earlier.encoder is None):
+        settings = commits.pin_models(settings)
     data = assemble.make_data(settings, source, earlier)
     if before is not None:
         check_resume(before, config, str(folder.path), folder.stored.get("data_key", data.key) == data.key)
@@ -102,6 +110,7 @@ def _train(
     module = new_module(settings, config, data, earlier, None if folder.stored else parent, device)
     module.make_optimizer, spec = additions.optimizer, module.spec
     assemble.choose_monitor(settings, spec, source)
+    module.run |= {"commits": commits.pinned} if commits.pinned else {}
     del parent
     cache = assemble.plan_cache(settings, data, module.encoder, device)
     if settings.dry_run:
