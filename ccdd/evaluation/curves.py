@@ -30,9 +30,9 @@ def evaluate(job: Job, settings: CurvesSettings) -> list[Run]:
         "task=curves reads what each run logged, so `data` and `weights` cannot apply. Leave them out.",
     )
     setups, protocols = set(), set()
-    for name, origin in job.checkpoints.items():
-        require(origin.kind == "ckpt", f"{name} is not a run folder, so it has no curve.")
-        path = Path(origin.name)
+    for name, location in job.checkpoints.items():
+        require(location.kind == "ckpt", f"{name} is not a run folder, so it has no curve.")
+        path = Path(location.name)
         folder = path.absolute().parent.parent
         stored, history = read_checkpoint(path)["ccdd"], read_history(folder)
         spec, config = ModelSpec.from_state(stored["model"]), stored["config"]

@@ -65,8 +65,8 @@ class Job:
 
     def models(self) -> Iterator[tuple[LanguageModel, Run]]:
         """One at a time, each with the start of its entry."""
-        for name, origin in self.checkpoints.items():
-            model = LanguageModel(origin, self.loading, self.chat)
+        for name, location in self.checkpoints.items():
+            model = LanguageModel(location, self.loading, self.chat)
             self._provenances[name] = Provenance.of(model)
             entry = {"checkpoint": name, "model": model.spec.name, "step": model.step, "weights": model.weights}
             yield model, entry | ({"chat": bool(model.chat)} if model.spec.is_outside else {})
@@ -80,8 +80,8 @@ class Job:
 
     def require_text(self) -> None:
         """Before any weights are fetched."""
-        for name, origin in self.checkpoints.items():
-            require(self.data or origin.kind in ("ckpt", "ccdd"), NO_DATA.format(name))
+        for name, location in self.checkpoints.items():
+            require(self.data or location.kind in ("ckpt", "ccdd"), NO_DATA.format(name))
 
     def data_of(self, model: LanguageModel) -> dict[str, Any]:
         require(self.data or "data" in model.config, NO_DATA.format(model.path))

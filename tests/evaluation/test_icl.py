@@ -5,7 +5,6 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from ccdd.analysis.icl import study
 
 import ccdd
 from ccdd.commands.config import read_settings
@@ -13,6 +12,7 @@ from ccdd.common.errors import UserError
 from ccdd.common.history import read_history
 from ccdd.common.options import validated
 from ccdd.data.synthetic.words import CATEGORIES
+from ccdd.evaluation.icl import study
 from ccdd.evaluation.icl.answering import greedy_tokens
 from ccdd.evaluation.icl.data import DataSets
 from ccdd.evaluation.icl.direction import DirectionalDeviationRatio
@@ -139,7 +139,9 @@ def test_batches_and_the_shared_prefix_change_no_answer(request, tmp_path, famil
     prompts = [build_prompt(model, condition, question) for question in condition.questions]
     logits = model.denoiser.head.logits
     model.denoiser.head.logits = lambda hidden: seen.append(hidden) or logits(hidden)
-    model.denoiser.register_forward_pre_hook(lambda _, inputs: None if inputs[1] is None else pytest.fail("a latent"))
+    model.denoiser.register_forward_pre_hook(
+        lambda _, inputs: None if inputs[0].latents is None else pytest.fail("a latent")
+    )
     together = greedy_tokens(model, prompts, 8)
     assert together == [greedy_tokens(model, [prompt], 1)[0] for prompt in prompts]
     assert len(seen[0]) == 3  # the head sees the masks alone
@@ -199,8 +201,8 @@ def test_the_public_files_load_with_every_row(public_data):
     assert {name: len(local_rows(name, public_data / name, "validation")) for name in sizes} == sizes
     assert len(local_rows("rotten_tomatoes", public_data / "rt_polarity", "test")) == 10_662
     assert len(local_rows("ag_news", public_data / "ag_news", "test")) == 7600
-    library = DataSets(settings(f"task.folder={public_data}"), 0)
-    tasks = {name: library.task(name) for name in library.names}
+    datasets = DataSets(settings(f"task.folder={public_data}"), 0)
+    tasks = {name: datasets.task(name) for name in datasets.names}
     assert "qnli" not in tasks and len(tasks["wnli"].examples) == 71 and len(tasks["mrpc"].questions) == 408
     assert {example.label for example in tasks["ag_news"].questions} == {"World", "Sports", "Business"}
     assert max(len(example.question) for example in tasks["rte"].questions) <= 500 + len(
@@ -213,7 +215,7 @@ def test_the_public_files_load_with_every_row(public_data):
     for task in tasks.values():
         assert not {e.question for e in task.examples} & {e.question for e in task.questions}
     with pytest.raises(UserError, match="no files of qnli"):
-        library.task("qnli")
+        datasets.task("qnli")
 
 
 def test_generated_tasks_have_the_right_answers_and_new_questions():

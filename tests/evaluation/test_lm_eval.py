@@ -141,7 +141,7 @@ def test_our_checkpoint_is_scored_on_a_local_multiple_choice_task(trained, publi
 
 def test_our_script_does_not_hide_hugging_faces_evaluate():
     code = (
-        "from ccdd.evaluation import lm_eval; lm_eval._import_hugging_face_evaluate(); import evaluate; evaluate.load"
+        "from ccdd.evaluation.lm_eval import task; task._import_hugging_face_evaluate(); import evaluate; evaluate.load"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
@@ -152,7 +152,7 @@ def test_neither_the_batch_nor_a_later_document_changes_an_answer(trained):
 
     wrapper, clocks = harness(trained), []
     model = wrapper.model
-    model.denoiser.register_forward_pre_hook(lambda _, inputs: clocks.append(float(inputs[2][0])))
+    model.denoiser.register_forward_pre_hook(lambda _, inputs: clocks.append(float(inputs[0][2][0])))
     is_greedy(model, [Continuation([1], [2], []), Continuation([1], [2, 3, 4], [])], 8)
     assert clocks[:2] == [1, 1]  # each starts with everything masked, as it would alone
     model.denoiser.head.bias.data[model.spec.tokenizer.eos_id] = 100

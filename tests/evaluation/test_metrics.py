@@ -10,6 +10,7 @@ from ccdd.data.synthetic.grids import Grids, all_grids
 from ccdd.evaluation.quality import Scored, collapse_signs, entropy, proportion, ratio, repetition, summarise
 from ccdd.models.likelihood import Likelihoods, NatsPerToken
 from ccdd.models.settings import LikelihoodSettings
+from ccdd.sampling.canvas import Framing
 from tests.support.models import CHANCES, ENTROPY, TEXTS, ExactDenoiser, make_process
 
 
@@ -23,7 +24,7 @@ def test_nats_per_token_weights_sequences_by_length_and_ignores_empty_ones():
 
 def test_the_standard_error_is_the_spread_over_texts_and_seeds():
     process, figures = make_process(), []
-    spec = SimpleNamespace(process=process, is_joint=False, is_outside=False)
+    spec = SimpleNamespace(process=process, is_joint=False, framing=Framing())
     for seed in range(150):
         tokens = TEXTS[CHANCES.multinomial(400, True, generator=torch.Generator().manual_seed(seed))]
         likelihoods = Likelihoods(spec, None, LikelihoodSettings(), seed)

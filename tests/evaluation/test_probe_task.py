@@ -42,7 +42,9 @@ def study(puzzler, tmp_path_factory):
 def passes(monkeypatch):
     """The rows of each pass."""
     rows, forward = [], Backbone.forward
-    monkeypatch.setattr(Backbone, "forward", lambda self, *a, **k: rows.append(len(a[0])) or forward(self, *a, **k))
+    monkeypatch.setattr(
+        Backbone, "forward", lambda self, *a, **k: rows.append(len(a[0].tokens)) or forward(self, *a, **k)
+    )
     return rows
 
 
@@ -67,7 +69,7 @@ def test_refitting_generates_nothing_and_one_class_gets_no_auc(study, puzzler, t
 def test_features_are_the_loops_own_states_pooled_without_a_further_pass(llada, monkeypatch):
     model = ccdd.load(llada)
     canvases, seen = model.canvases(1, ["The cat", "A dog sat near the"], new_tokens=8), []
-    model.denoiser.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output)))
+    model.denoiser.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0].tokens, output)))
     generation = Generation(model.sampler(steps=4), 0, (0, 2), 4)
     found = collect(model, canvases, lambda sample: sample.answer, generation, 2)
     assert len(seen) == 4

@@ -46,7 +46,7 @@ def test_a_cell_is_the_papers_pipeline_and_folds_into_one_affine_map():
     assert PROBER.score([features], [labels], Folds.stratified(labels)).outer[0, 0] == pytest.approx(expected)
     weights, bias = fit_linear(features, labels, 4)
     assert features @ weights + bias == pytest.approx(pipeline.fit(features, labels).decision_function(features))
-    assert PROBER.score([np.ones((90, 3))], [labels], Folds.stratified(labels)).standard() == [0.5]
+    assert PROBER.score([np.ones((90, 3))], [labels], Folds.stratified(labels)).mean_auc() == [0.5]
 
 
 def test_too_few_examples_or_one_class_get_a_reason():

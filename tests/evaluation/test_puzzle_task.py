@@ -7,7 +7,7 @@ import ccdd
 from ccdd.backbones.base import Backbone
 from ccdd.common.history import read_history
 from ccdd.data.sources.build import make_source
-from ccdd.evaluation import puzzles
+from ccdd.evaluation.puzzles import task
 from ccdd.evaluation.puzzles.solving import Answer, FewShotExamples, few_shot_opening
 from ccdd.puzzles.base import Problem
 from tests.support.runs import evaluate, launch, refusal, stored, train
@@ -52,7 +52,7 @@ def test_changing_the_reference_answers_changes_nothing_that_the_network_sees(ru
             Backbone,
             "forward",
             lambda self, *a, seen=seen, **k: (
-                seen.append([x.clone() for x in a if torch.is_tensor(x)]) or forward(self, *a, **k)
+                seen.append([x.clone() for x in a[0] if torch.is_tensor(x)]) or forward(self, *a, **k)
             ),
         )
         file = write_problems(tmp_path / "test.jsonl", zip(prompts, answers, strict=True))
@@ -65,7 +65,7 @@ def test_changing_the_reference_answers_changes_nothing_that_the_network_sees(ru
 
 def test_accuracy_follows_the_rules_and_their_grader_stands_beside_it(runs, tmp_path, monkeypatch):
     given = ["2*3=6,6/1=6", "1+2=3,3+4=7", "9+9=18", "rubbish"]  # right; right; invents numbers; malformed
-    monkeypatch.setattr(puzzles, "solve", lambda *inputs: [Answer(text, 2) for text in given])
+    monkeypatch.setattr(task, "solve", lambda *inputs: [Answer(text, 2) for text in given])
     problems = [
         ("1,2,3,6", "1+2=3,3+3=6"),
         ("1,2,4,7", given[1]),

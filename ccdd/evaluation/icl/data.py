@@ -26,7 +26,7 @@ BINARY = {"0": 0, "1": 1}
 
 
 @dataclass(frozen=True)
-class Known:
+class PublicDataSet:
     hub: tuple[str, str | None]
     splits: tuple[str, str]  # of the examples and of the questions; `validation` is dev.tsv in a folder
     texts: tuple[tuple[str, ...], ...]  # each text's column, under its several names
@@ -37,8 +37,8 @@ class Known:
 
 PAIR = (("sentence1", "#1 String"), ("sentence2", "#2 String"))
 USUAL, SWAPPED = ("train", "validation"), ("validation", "train")
-KNOWN = {
-    "ag_news": Known(
+PUBLIC = {
+    "ag_news": PublicDataSet(
         ("fancyzhx/ag_news", None),
         ("train", "test"),
         (("text",),),
@@ -46,14 +46,14 @@ KNOWN = {
         ("World", "Sports", "Business"),
         True,
     ),
-    "sst2": Known(("nyu-mll/glue", "sst2"), USUAL, (("sentence",),), BINARY, SENTIMENT),
-    "rotten_tomatoes": Known(
+    "sst2": PublicDataSet(("nyu-mll/glue", "sst2"), USUAL, (("sentence",),), BINARY, SENTIMENT),
+    "rotten_tomatoes": PublicDataSet(
         ("cornell-movie-review-data/rotten_tomatoes", None), ("train", "test"), (("text",),), BINARY, SENTIMENT
     ),
-    "mrpc": Known(("nyu-mll/glue", "mrpc"), USUAL, PAIR, BINARY, NO_YES),
-    "rte": Known(("nyu-mll/glue", "rte"), SWAPPED, PAIR, ENTAILS, NO_YES, True),
-    "qnli": Known(("nyu-mll/glue", "qnli"), USUAL, (("question",), ("sentence",)), ENTAILS, NO_YES, True),
-    "wnli": Known(("nyu-mll/glue", "wnli"), SWAPPED, PAIR, BINARY, NO_YES),
+    "mrpc": PublicDataSet(("nyu-mll/glue", "mrpc"), USUAL, PAIR, BINARY, NO_YES),
+    "rte": PublicDataSet(("nyu-mll/glue", "rte"), SWAPPED, PAIR, ENTAILS, NO_YES, True),
+    "qnli": PublicDataSet(("nyu-mll/glue", "qnli"), USUAL, (("question",), ("sentence",)), ENTAILS, NO_YES, True),
+    "wnli": PublicDataSet(("nyu-mll/glue", "wnli"), SWAPPED, PAIR, BINARY, NO_YES),
 }
 FOLDERS = {"rotten_tomatoes": ("rt_polarity", "rt-polaritydata"), "sst2": ("sst-2",), "ag_news": ("ag_news_csv",)}
 
@@ -84,13 +84,13 @@ def local_rows(name: str, folder: Path, split: str) -> list[Row] | None:
     ]
 
 
-def _examples(known: Known, rows: Sequence[Row]) -> list[Example]:
+def _examples(public: PublicDataSet, rows: Sequence[Row]) -> list[Example]:
     examples = []
     for row in rows:
-        texts, label = [row.text(*names) for names in known.texts], row.text("label", "Quality")
-        require(label in known.classes, f"{row.place} has the label {label!r}, which this data set does not use.")
-        if known.classes[label] >= 0 and not (known.short and sum(map(len, texts)) > MAX_CHARACTERS):
-            examples.append(Example(about_text(*texts), known.labels[known.classes[label]]))
+        texts, label = [row.text(*names) for names in public.texts], row.text("label", "Quality")
+        require(label in public.classes, f"{row.place} has the label {label!r}, which this data set does not use.")
+        if public.classes[label] >= 0 and not (public.short and sum(map(len, texts)) > MAX_CHARACTERS):
+            examples.append(Example(about_text(*texts), public.labels[public.classes[label]]))
     return examples
 
 
@@ -109,15 +109,15 @@ class DataSets:
 
     @cached_property
     def names(self) -> list[str]:
-        """Of the accuracy experiment."""
+        """The data sets of the `shots` experiment."""
         settings = self.settings
         if settings.datasets or settings.file:
             return list(dict.fromkeys(settings.datasets or ["own"]))
-        absent = [name for name in KNOWN if settings.folder and not self._folder(name)]
-        require(len(absent) < len(KNOWN), f"{settings.folder} holds no folder named {', '.join(KNOWN)}.")
+        absent = [name for name in PUBLIC if settings.folder and not self._folder(name)]
+        require(len(absent) < len(PUBLIC), f"{settings.folder} holds no folder named {', '.join(PUBLIC)}.")
         if absent:
             log.warning(f"{settings.folder} has no {', '.join(absent)}, so the experiment goes without.")
-        return [name for name in KNOWN if name not in absent]
+        return [name for name in PUBLIC if name not in absent]
 
     @cached_property
     def abstract(self) -> dict[str, Task]:
@@ -133,19 +133,19 @@ class DataSets:
         require(examples and questions, f"The data set {name} has too few different rows for examples and questions.")
         return Task(examples, questions, labels)
 
-    def _known(self, name: str) -> Task:
-        known = KNOWN[name]
+    def _public(self, name: str) -> Task:
+        public = PUBLIC[name]
         if self.settings.folder is None:
             fix = "Check the connection, or give a folder of local copies as task.folder."
             return self._task(
-                name, [_examples(known, hub_rows(*known.hub, s, fix)) for s in known.splits], known.labels
+                name, [_examples(public, hub_rows(*public.hub, s, fix)) for s in public.splits], public.labels
             )
         folder = self._folder(name)
-        found = [rows for split in known.splits if folder and (rows := local_rows(name, folder, split))]
+        found = [rows for split in public.splits if folder and (rows := local_rows(name, folder, split))]
         require(found, f"{self.settings.folder} holds no files of {name}. docs/icl.md lists their names.")
-        return self._task(name, [_examples(known, rows) for rows in found], known.labels)
+        return self._task(name, [_examples(public, rows) for rows in found], public.labels)
 
-    def _own(self) -> Task:
+    def _user_file(self) -> Task:
         settings, label = self.settings, str(self.settings.label_column)
         given = settings.text_columns
         columns = [str(column) for column in (given if isinstance(given, list) else [given])]
@@ -178,7 +178,9 @@ class DataSets:
 
     def task(self, name: str) -> Task:
         if name not in self.tasks:
-            self.tasks[name] = self._known(name) if name in KNOWN else self._own() if name == "own" else self._words()
+            self.tasks[name] = (
+                self._public(name) if name in PUBLIC else self._user_file() if name == "own" else self._words()
+            )
         return self.tasks[name]
 
     def load(self, experiments: Sequence[str]) -> None:

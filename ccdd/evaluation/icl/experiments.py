@@ -17,12 +17,12 @@ ORDERS = ("default_then_flipped", "flipped_then_default", "alternating")
 
 
 @dataclass(frozen=True)
-class Designer:
+class Experiments:
     """Each method yields an experiment's conditions, with at most `size` examples in a prompt."""
 
     model: Model
     settings: IclSettings
-    library: DataSets
+    datasets: DataSets
     fit: bool  # use fewer shots where a data set has too few examples
 
     def labels(self, wanted: Labels, may_replace: bool = True) -> Labels:
@@ -52,12 +52,12 @@ class Designer:
             yield Condition(keys, task.examples[:count], questions, task.labels, cue=task.cue)
 
     def shots(self, size: int) -> Iterator[Condition]:
-        for name in self.library.names:
-            task = self.library.task(name)
+        for name in self.datasets.names:
+            task = self.datasets.task(name)
             yield from self._by_shots(name, task.relabelled(self.labels(task.labels, name != "own")), size)
 
     def abstract(self, size: int) -> Iterator[Condition]:
-        tasks, tokenizer = self.library.abstract, self.model.spec.tokenizer
+        tasks, tokenizer = self.datasets.abstract, self.model.spec.tokenizer
         unusable = [name for name, task in tasks.items() if not usable(tokenizer, task.labels, task.cue)]
         if unusable:
             self.model.warn(f"For {self.model.path}, these tasks have no one-token answers: {', '.join(unusable)}.")
@@ -65,10 +65,10 @@ class Designer:
             yield from self._by_shots(name, tasks[name], size)
 
     def _binary(self, size: int) -> Task:
-        task = self.library.task(self.library.binary)
+        task = self.datasets.task(self.datasets.binary)
         require(
             size <= len(task.examples),
-            f"{self.library.binary} has only {len(task.examples)} examples. Lower `examples`.",
+            f"{self.datasets.binary} has only {len(task.examples)} examples. Lower `examples`.",
         )
         return task._replace(examples=task.examples[:size], questions=task.questions[: self.settings.limit])
 
@@ -86,7 +86,7 @@ class Designer:
                     yield Condition(keys, examples[:count], usual.questions, labels)
 
     def position(self, size: int) -> Iterator[Condition]:
-        labels, first = self.labels(SIDES), self.library.seed * self.settings.seeds
+        labels, first = self.labels(SIDES), self.datasets.seed * self.settings.seeds
         for shape, seed in product(SHAPES, range(first, first + self.settings.seeds)):
             task = coordinate_task(shape, seed, size).relabelled(labels)
             for count in self._counts(size):

@@ -12,7 +12,7 @@ from ccdd.common.errors import require
 from ccdd.common.storage import fingerprint, remembered
 from ccdd.evaluation.icl.answering import greedy_tokens
 from ccdd.evaluation.icl.data import DataSets
-from ccdd.evaluation.icl.experiments import Designer
+from ccdd.evaluation.icl.experiments import Experiments
 from ccdd.evaluation.icl.prompts import Condition, Example, build_prompt, window
 from ccdd.evaluation.icl.settings import IclSettings
 from ccdd.evaluation.icl.summaries import Outcome, summarise
@@ -29,18 +29,14 @@ class Study:
     With `fit`, an experiment shrinks to the examples that fit. Without, it is refused.
     """
 
-    def __init__(self, model: Model, settings: IclSettings, library: DataSets, fit: bool) -> None:
+    def __init__(self, model: Model, settings: IclSettings, datasets: DataSets, fit: bool) -> None:
         process = model.spec.process
         require(
             process.tokens.noise != "uniform" and not process.schedule.latents_only,
             f"{model.path} has never seen a mask among clean tokens, so it cannot answer these prompts.",
         )
-        self.model, self.settings, self.fit, self.designer = (
-            model,
-            settings,
-            fit,
-            Designer(model, settings, library, fit),
-        )
+        self.model, self.settings, self.fit = model, settings, fit
+        self.experiments = Experiments(model, settings, datasets, fit)
         self.longest: dict[str, Example] = {}
         self.refused: dict[str, str] = {}
         self.plans = {name: self._plan(name) for name in dict.fromkeys(settings.experiments)}
@@ -63,7 +59,7 @@ class Study:
         return bisect_left(range(count), True, key=too_long) - 1 if too_long(count) else count
 
     def _allowed(self, name: str, size: int) -> list[Condition]:
-        conditions = list(getattr(self.designer, name)(size))
+        conditions = list(getattr(self.experiments, name)(size))
         if self.model.spec.process.left_to_right and any(c.needs_right_context for c in conditions):
             self.refused[name] = NEEDS_RIGHT
             conditions = [condition for condition in conditions if not condition.needs_right_context]
@@ -72,7 +68,7 @@ class Study:
 
     def _too_long(self, name: str, condition: Condition, count: int) -> None:
         """Refuses, or under `fit` says what is done instead."""
-        by_shots, where = name in BY_SHOTS, condition.keys.get("dataset", self.designer.library.binary)
+        by_shots, where = name in BY_SHOTS, condition.keys.get("dataset", self.experiments.datasets.binary)
         room = f"the window of {self.model.path} ({window(self.model)} tokens)"
         fitting = f"{count} shots of `{where}` fit" if count >= 0 else f"not even a question of `{where}` fits"
         hopeless, option = (
@@ -102,9 +98,9 @@ class Study:
     def _plan(self, name: str) -> list[Condition]:
         if name in BY_SHOTS:
             return self._plan_by_shots(name)
-        size, library = self.settings.examples, self.designer.library
+        size, datasets = self.settings.examples, self.experiments.datasets
         if self.fit and name != "position":
-            size = min(size, len(library.task(library.binary).examples) // 2 * 2)
+            size = min(size, len(datasets.task(datasets.binary).examples) // 2 * 2)
         while size >= 2:
             fitting = [(self._fitting(condition), condition) for condition in self._allowed(name, size)]
             short = [pair for pair in fitting if pair[0] < len(pair[1].examples)]
@@ -119,16 +115,16 @@ class Study:
     def prompts(self) -> int:
         return sum(len(condition.questions) for conditions in self.plans.values() for condition in conditions)
 
-    def _answers(self, condition: Condition, batch_size: int, store: tuple[Path, str] | None) -> list[int]:
+    def _answers(self, condition: Condition, batch_size: int, cache: tuple[Path, str] | None) -> list[int]:
         prompts = [build_prompt(self.model, condition, question) for question in condition.questions]
         longest = max(len(prompt.tokens) for prompt in prompts)
         require(
             longest <= window(self.model),
             f"A prompt of {longest} tokens does not fit {self.model.path}. Use fewer shots.",
         )
-        if store is None:
+        if cache is None:
             return greedy_tokens(self.model, prompts, batch_size)
-        path = store[0] / f"{fingerprint(FORMAT, store[1], prompts)}.json"
+        path = cache[0] / f"{fingerprint(FORMAT, cache[1], prompts)}.json"
         return remembered(path, lambda: {"format": FORMAT, "tokens": greedy_tokens(self.model, prompts, batch_size)})[
             "tokens"
         ]
@@ -140,15 +136,15 @@ class Study:
         return [spelled.get(answer) for answer in answers]
 
     def run(
-        self, batch_size: int, store: tuple[Path, str] | None = None
+        self, batch_size: int, cache: tuple[Path, str] | None = None
     ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """Each experiment's figures, and every prediction. `store` is a folder for the answers, and the model's key."""
+        """Each experiment's figures, and every prediction. `cache` is a folder for the answers, and the model's key."""
         results: dict[str, Any] = {}
         predictions = []
         for name, conditions in self.plans.items():
             outcomes = []
-            for condition in tqdm(conditions, name, unit="condition", leave=False, disable=None if store else True):
-                tokens = self._answers(condition, batch_size, store)
+            for condition in tqdm(conditions, name, unit="condition", leave=False, disable=None if cache else True):
+                tokens = self._answers(condition, batch_size, cache)
                 answers = [self.model.spec.tokenizer.decode([token]).strip() for token in tokens]
                 outcomes.append(Outcome(condition, self._labels(condition, answers), answers))
                 for question, answer, label in zip(condition.questions, answers, outcomes[-1].labels, strict=True):

@@ -18,10 +18,10 @@ log = logging.getLogger(__name__)
 @register("task", "icl")
 def evaluate(job: Job, settings: IclTaskSettings) -> list[Run]:
     require(job.data is None, "task=icl has its own data. Leave out `data`, and see task.folder and task.file.")
-    library, runs, lines = DataSets(settings, job.seed), [], []
-    library.load(settings.experiments)
+    datasets, runs, lines = DataSets(settings, job.seed), [], []
+    datasets.load(settings.experiments)
     for model, entry in job.models():
-        study = Study(model, settings, library, settings.fit)
+        study = Study(model, settings, datasets, settings.fit)
         require(
             any(study.plans.values()) or len(job.checkpoints) > 1,
             f"{model.path} can take none of these experiments. {' '.join(set(study.refused.values()))}",

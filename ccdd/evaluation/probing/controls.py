@@ -11,7 +11,7 @@ from ccdd.evaluation.probing.probes import OUTER, Folds, Prober, Scores, auc, ce
 BINS = 10
 
 
-def matched(values: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+def matched_subsample(values: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
     """The indices of a subsample that has as many right answers as wrong ones in each of ten quantile bins."""
     edges = np.unique(np.quantile(values, np.linspace(0, 1, BINS + 1)[1:-1], method="lower"))
     bins, random, kept = np.searchsorted(edges, values), np.random.default_rng(abs(seed)), []
@@ -28,12 +28,12 @@ def _rows(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 def figures(scores: Scores) -> dict[str, Any]:
     return {
         "auc": float(scores.nested().mean()),
-        "auc_best": float(scores.standard().max()),
+        "auc_best": float(scores.mean_auc().max()),
         "examples": scores.log_odds.shape[1],
     }
 
 
-def probed(
+def probe_figures(
     cells: Sequence[np.ndarray], labels: np.ndarray, prober: Prober, rows: np.ndarray | None = None, **names: Any
 ) -> dict[str, Any]:
     rows = np.arange(len(labels)) if rows is None else rows
@@ -83,9 +83,13 @@ def text_controls(
 
     cells, lengths = cells_of(stream), surface("characters")[0][:, 0]
     controls = {
-        "output_length": probed(cells, lengths > np.median(lengths), prober, names=("above the median length", "not")),
-        "length_matched": probed(cells, labels, prober, matched(lengths, labels, seed)),
-        "prompt_length_matched": probed(cells, labels, prober, matched(prompt_lengths, labels, seed)),
-        "shallow": probed(surface(""), labels, prober),
+        "output_length": probe_figures(
+            cells, lengths > np.median(lengths), prober, names=("above the median length", "not")
+        ),
+        "length_matched": probe_figures(cells, labels, prober, matched_subsample(lengths, labels, seed)),
+        "prompt_length_matched": probe_figures(cells, labels, prober, matched_subsample(prompt_lengths, labels, seed)),
+        "shallow": probe_figures(surface(""), labels, prober),
     }
-    return controls | ({"letter": probed(surface("letter"), labels, prober)} if surface("letter")[0].size else {})
+    return controls | (
+        {"letter": probe_figures(surface("letter"), labels, prober)} if surface("letter")[0].size else {}
+    )

@@ -45,16 +45,16 @@ class Grid:
             "auc_nested": float(nested.mean()),
             "auc_nested_ci": [max(float(nested.mean() - margin), 0.0), min(float(nested.mean() + margin), 1.0)],
             "auc_shuffled": float(np.mean([scores.nested(i).mean() for i in controls])) if controls else None,
-            "auc_best": float(scores.standard().max()),
-            "auc_shuffled_best": float(np.mean([scores.standard(i).max() for i in controls])) if controls else None,
+            "auc_best": float(scores.mean_auc().max()),
+            "auc_shuffled_best": float(np.mean([scores.mean_auc(i).max() for i in controls])) if controls else None,
         }
 
     def summary(self, steps: tuple[int, ...]) -> dict[str, Any]:
         by_step = {}
         for place, step in enumerate(steps):
             scores = self.at(place)
-            best = int(scores.standard().argmax())
+            best = int(scores.mean_auc().argmax())
             where = dict(zip(("layer", "region"), divmod(best, self.shape[2]), strict=True))
             by_step[str(step)] = self._figures(scores) | where | {"fold_std": float(scores.outer[best, 0].std())}
-        auc = self.scores.standard().reshape(self.shape).tolist()
+        auc = self.scores.mean_auc().reshape(self.shape).tolist()
         return self._figures(self.scores) | {"by_step": by_step, "auc": auc}

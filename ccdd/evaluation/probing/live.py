@@ -23,7 +23,7 @@ from ccdd.sampling.settings import Sampler
 POOL = 8  # batches that advance together, so that the survivors of several can fill one
 
 
-class InBatches:
+class ChunkedDenoiser:
     """A denoiser that takes any number of rows, and runs them `rows` at a time."""
 
     def __init__(self, model: Denoiser, rows: int) -> None:
@@ -97,10 +97,10 @@ def canvases_for(model: Model, probe: SavedProbe, questions: Sequence[str]) -> l
     return [benchmark.canvas(model, Item(question, None, form.instruction), room) for question in questions]
 
 
-def in_pools(model: Model, sampler: Sampler, seed: int, batch_size: int) -> Callable[..., list[Sample]]:
+def pooled_sampling(model: Model, sampler: Sampler, seed: int, batch_size: int) -> Callable[..., list[Sample]]:
     """`Model.sample` with these settings, over pools. The network still meets `batch_size` samples at a time."""
     rows = batch_size * (2 if model.spec.is_joint and sampler.guidance not in (0, 1) else 1)
-    batched = Model(model.path, InBatches(model.denoiser, rows), model.spec, model.device, model.bf16)
+    batched = Model(model.path, ChunkedDenoiser(model.denoiser, rows), model.spec, model.device, model.bf16)
     return partial(batched.sample, sampler=sampler, seed=seed, batch_size=POOL * batch_size)
 
 
@@ -124,5 +124,5 @@ def sample_selectively(
     )
     if probe.threshold == 0:
         model.warn("The probe was calibrated on too few right answers to give up any sample.")
-    sample = in_pools(model, probe.sampler, seed, batch_size)
+    sample = pooled_sampling(model, probe.sampler, seed, batch_size)
     return sample(canvases, recorded=recorded, progress=progress, observers=[EarlyExit(probe, model)])

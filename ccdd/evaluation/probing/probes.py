@@ -97,13 +97,13 @@ def fit_linear(features: np.ndarray, labels: np.ndarray, components: int) -> tup
 
 
 class Scores(NamedTuple):
-    """Of some cells, for each of some sets of labels."""
+    """The AUCs of probes on some cells (a step, layer and region each), for each set of labels."""
 
     outer: np.ndarray  # [cells, sets, OUTER]: the AUC on each held-out fold
     inner: np.ndarray  # [cells, sets, OUTER]: the mean inner AUC without that fold
     log_odds: np.ndarray  # [cells, examples]: out of fold, for the first set
 
-    def standard(self, labels: int = 0) -> np.ndarray:
+    def mean_auc(self, labels: int = 0) -> np.ndarray:
         """[cells]: the mean over the folds."""
         return self.outer[:, labels].mean(1)
 

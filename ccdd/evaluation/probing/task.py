@@ -18,7 +18,7 @@ from ccdd.evaluation.probing import controls, graders
 from ccdd.evaluation.probing.capture import CONFIDENCE
 from ccdd.evaluation.probing.features import FORMAT, Features, Generation, collect
 from ccdd.evaluation.probing.grid import Grid
-from ccdd.evaluation.probing.live import in_pools, sample_selectively
+from ccdd.evaluation.probing.live import pooled_sampling, sample_selectively
 from ccdd.evaluation.probing.probes import OUTER, Prober, cells_of, fit_linear, shortage
 from ccdd.evaluation.probing.problems import ProblemSet, plan_generation
 from ccdd.evaluation.probing.report import report
@@ -100,8 +100,8 @@ class _Study:
             yield {"prompt": item.question, "prediction": answer, "correct": right, "reference": item.reference, **note}
 
     def _selective(self, log_odds: np.ndarray) -> dict[str, Any]:
-        course = (self.labels, self.generation.steps, self.generation.sampler.steps)
-        return {str(threshold): simulate(log_odds, *course, threshold) for threshold in self.settings.thresholds}
+        timeline = (self.labels, self.generation.steps, self.generation.sampler.steps)
+        return {str(threshold): simulate(log_odds, *timeline, threshold) for threshold in self.settings.thresholds}
 
     def _controls(self) -> Run:
         problem_set, labels, prober = self.problem_set, self.labels, self.prober
@@ -110,7 +110,7 @@ class _Study:
         found = controls.text_controls(self.tokens, labels, surfaces, lengths, prober, self.job.seed)
         baselines = controls.confidence_baselines(self.features.streams[CONFIDENCE], labels, prober)
         for name, scores in baselines.items():
-            by_step = dict(zip(map(str, self.generation.steps), scores.standard().tolist(), strict=True))
+            by_step = dict(zip(map(str, self.generation.steps), scores.mean_auc().tolist(), strict=True))
             found[name] = controls.figures(scores) | {"by_step": by_step}
         return {
             "controls": found | controls.region_ablation(self.tokens, labels, prober),
@@ -142,7 +142,7 @@ class _Study:
         job, model, problem_set = self.job, self.model, self.timing_set
         canvases = problem_set.canvases(model)
         ways = {
-            "plain": partial(in_pools(model, probe.sampler, job.seed, job.batch_size), canvases),
+            "plain": partial(pooled_sampling(model, probe.sampler, job.seed, job.batch_size), canvases),
             "live": partial(sample_selectively, model, probe, canvases, job.seed, job.batch_size),
         }
         written, seconds = {}, dict.fromkeys(ways, np.inf)
@@ -210,8 +210,8 @@ def _ar_controls(
             log.warning(f"The AR control is left out. {error}")
             continue
         cells = cells_of(features.streams["tokens"])
-        run.setdefault("controls", {})["ar_diffusion_labels"] = controls.probed(cells, labels, prober)
-        run["controls"]["ar_own_labels"] = controls.probed(cells, own, prober) | {"accuracy": float(own.mean())}
+        run.setdefault("controls", {})["ar_diffusion_labels"] = controls.probe_figures(cells, labels, prober)
+        run["controls"]["ar_own_labels"] = controls.probe_figures(cells, own, prober) | {"accuracy": float(own.mean())}
 
 
 @register("task", "probe")

@@ -47,7 +47,7 @@ def unseen(model: LanguageModel, source: PuzzleSource, problems: list[Problem]) 
     return [problem for problem, old in zip(problems, seen, strict=True) if not old]
 
 
-class _Grader:
+class _Evaluation:
     def __init__(self, job: Job, settings: PuzzlesSettings) -> None:
         self.job, self.settings = job, settings
         self.steps = axis(settings.sampler["steps"], "steps")
@@ -134,8 +134,8 @@ def _report(runs: list[Run], path: Path) -> None:
 
 @register("task", "puzzles")
 def evaluate(job: Job, settings: PuzzlesSettings) -> list[Run]:
-    grader = _Grader(job, settings)
-    runs = [entry | grader.run(model, entry["checkpoint"]) for model, entry in job.models()]
-    write_text(job.new_file("predictions.jsonl"), "".join(json.dumps(row) + "\n" for row in grader.predictions))
+    evaluation = _Evaluation(job, settings)
+    runs = [entry | evaluation.run(model, entry["checkpoint"]) for model, entry in job.models()]
+    write_text(job.new_file("predictions.jsonl"), "".join(json.dumps(row) + "\n" for row in evaluation.predictions))
     _report(runs, job.new_file("puzzles.png"))
     return runs
