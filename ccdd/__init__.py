@@ -1,27 +1,60 @@
-"""Diffusion language models that denoise tokens and latents together.
+"""Diffusion language models that denoise tokens and latents together. docs/extending.md says what is public."""
 
-The public Python interface is `load`, the `generate` method of what it returns, and `UserError`.
-"""
-
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from ccdd.common.errors import UserError
+from ccdd.common.registry import register
 
 if TYPE_CHECKING:
-    from ccdd.encoders.base import Encoder
-    from ccdd.models.model import load
+    from ccdd.backbones.base import Backbone as Backbone
+    from ccdd.callbacks.analysis import InContextLearning as InContextLearning
+    from ccdd.callbacks.analysis import Probing as Probing
+    from ccdd.callbacks.ema import EMA as EMA
+    from ccdd.commands.build import build as build
+    from ccdd.data.corpus import Source as Source
+    from ccdd.data.module import TextDataModule as TextDataModule
+    from ccdd.diffusion.objective import Loss as Loss
+    from ccdd.diffusion.objective import Objective as Objective
+    from ccdd.diffusion.schedule import Schedule as Schedule
+    from ccdd.encoders.base import Encoder as Encoder
+    from ccdd.models.model import load as load
+    from ccdd.modules.models import AR as AR
+    from ccdd.modules.models import GIDD as GIDD
+    from ccdd.modules.models import MDLM as MDLM
+    from ccdd.modules.models import Continuous as Continuous
+    from ccdd.modules.models import Looped as Looped
+    from ccdd.modules.models import MDiT as MDiT
+    from ccdd.modules.models import MMDiT as MMDiT
+    from ccdd.modules.models import MoEDiT as MoEDiT
+    from ccdd.puzzles.base import Problem as Problem
+    from ccdd.puzzles.base import Puzzle as Puzzle
+    from ccdd.sampling.reveal import RankedRule as RankedRule
+    from ccdd.sampling.reveal import RevealRule as RevealRule
 
-__all__ = ["Encoder", "UserError", "load"]
+# Each module is imported when one of its names is first used, so that `ccdd --help` does not wait for torch.
+_MODULES = {
+    "backbones.base": ("Backbone",),
+    "callbacks.analysis": ("InContextLearning", "Probing"),
+    "callbacks.ema": ("EMA",),
+    "commands.build": ("build",),
+    "data.corpus": ("Source",),
+    "data.module": ("TextDataModule",),
+    "diffusion.objective": ("Loss", "Objective"),
+    "diffusion.schedule": ("Schedule",),
+    "encoders.base": ("Encoder",),
+    "models.model": ("load",),
+    "modules.models": ("AR", "GIDD", "MDLM", "MDiT", "MMDiT", "MoEDiT", "Continuous", "Looped"),
+    "puzzles.base": ("Problem", "Puzzle"),
+    "sampling.reveal": ("RankedRule", "RevealRule"),
+}
+__all__ = ["UserError", "register"]
+__all__ += [name for names in _MODULES.values() for name in names]
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    if name == "load":  # imported late, so that `ccdd --help` does not wait for torch
-        from ccdd.models.model import load
-
-        return load
-    if name == "Encoder":
-        from ccdd.encoders.base import Encoder
-
-        return Encoder
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"ccdd.{module}"), name)
     raise AttributeError(f"module 'ccdd' has no attribute {name!r}")

@@ -58,12 +58,13 @@ class Experts(nn.Module):
         owners, order = choices.flatten().sort(stable=True)
         members = owners[:, None] == torch.arange(len(self.experts), device=states.device)
         rows = states.flatten(0, 1).index_select(0, order // self.active)
-        if self.dispatch == "grouped":
-            outputs = self._grouped(rows, members)
-        else:
-            groups = rows.split(members.sum(0).tolist())
-            outputs = torch.cat([expert(group) for expert, group in zip(self.experts, groups, strict=True)])
+        outputs = self._grouped(rows, members) if self.dispatch == "grouped" else self._split(rows, members)
         return outputs.index_select(0, order.argsort()).unflatten(0, choices.shape)
+
+    @torch._disable_dynamo  # or it would be compiled again for new counts; the public decorator slows the import
+    def _split(self, rows: Tensor, members: Tensor) -> Tensor:
+        groups = rows.split(members.sum(0).tolist())
+        return torch.cat([expert(group) for expert, group in zip(self.experts, groups, strict=True)])
 
     def _grouped(self, rows: Tensor, members: Tensor) -> Tensor:
         """`rows` [N, D] are sorted by expert, and `members` [N, E] says whose each is."""

@@ -11,7 +11,9 @@ from lightning.pytorch import Callback, Trainer
 
 from ccdd.callbacks.ema import EMA
 from ccdd.common.errors import UserError, require
+from ccdd.common.options import validated
 from ccdd.data.corpus import Source
+from ccdd.data.module import VALIDATION_BATCH
 from ccdd.evaluation.icl.data import DataSets
 from ccdd.evaluation.icl.settings import IclOptions
 from ccdd.evaluation.icl.study import Study
@@ -64,7 +66,9 @@ class Analysis(Callback):
 class Probing(Analysis):
     name = "probe"
 
-    def __init__(self, options: ProbeOptions, source: Source, batch_size: int) -> None:
+    def __init__(self, source: Source | None = None, batch_size: int = VALIDATION_BATCH, **settings: Any) -> None:
+        """`settings` are the `probe` options of `ccdd train`. `source` is a puzzle's `data.source`."""
+        options = validated(ProbeOptions, settings, "probe.")
         super().__init__(options.every, batch_size)
         require(
             options.chosen != "puzzles" or isinstance(source, PuzzleSource),
@@ -105,7 +109,9 @@ class Probing(Analysis):
 class InContextLearning(Analysis):
     name = "icl"
 
-    def __init__(self, options: IclOptions, batch_size: int) -> None:
+    def __init__(self, batch_size: int = VALIDATION_BATCH, **settings: Any) -> None:
+        """`settings` are the `icl` options of `ccdd train`."""
+        options = validated(IclOptions, settings, "icl.")
         super().__init__(options.every, batch_size)
         if not (options.binary or options.file or options.folder):
             options = replace(options, binary="words")

@@ -12,6 +12,7 @@ COMMANDS = {
     "sample": "Generate text from a checkpoint.",
     "evaluate": "Measure one or more checkpoints.",
     "export": "Write a checkpoint as a folder for sharing: safetensors, config, tokenizer and a model card.",
+    "check": "Tell whether this machine is ready for a long run.",
 }
 
 

@@ -1,16 +1,22 @@
 """Which device to use, and in what precision."""
 
+import logging
 import os
 import re
 import time
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import get_args
 
 import torch
 
-from ccdd.common.errors import UserError, require
+from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.options import Precision
+
+log = logging.getLogger(__name__)
+# From either of these on, a CPU's run wins back the time of compiling. docs/results/speed.md has the measurements.
+COMPILE_STEPS, COMPILE_FLOPS = 5000, 1e14
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -36,11 +42,21 @@ def has_bf16(device: torch.device) -> bool:
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
+@cache
+def can_compile(device: torch.device) -> bool:
+    """Whether torch finds all that it needs to build a kernel here, such as a C++ compiler and Python's headers."""
+    try:
+        torch.compile(lambda values: values * 2 + 1)(torch.ones(32, device=device))
+    except Exception as error:
+        log.info(f"torch cannot compile on this machine ({first_line(error)}), so the model runs as it is.")
+        return False
+    return True
+
+
 def repays_compiling(device: torch.device, steps: int, flops: float) -> bool:
-    """For a run of so many steps and operations. It follows from the settings, so every rank and restart agrees."""
-    if device.type == "cuda":
-        return has_bf16(device)
-    return False
+    """For a run of so many steps and operations. Nothing is timed, so every rank and every restart agrees."""
+    long_enough = steps >= COMPILE_STEPS or flops >= COMPILE_FLOPS
+    return (has_bf16(device) if device.type == "cuda" else long_enough) and can_compile(device)
 
 
 def uses_bf16(precision: Precision, device: torch.device) -> bool:

@@ -13,18 +13,16 @@ from ccdd.common.devices import device_name, matmul_rate, peak_memory, seconds_f
 from ccdd.common.errors import require
 from ccdd.common.registry import register
 from ccdd.common.storage import human_bytes
-from ccdd.data.batch import Batch
 from ccdd.diffusion.denoiser import Denoiser
-from ccdd.encoders.base import LookupEncoder
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.settings import SpeedSettings
 from ccdd.evaluation.tables import print_table
 from ccdd.models.model import Model
 from ccdd.models.spec import ModelSpec
 from ccdd.modules.base import DiffusionModule
-from ccdd.modules.models import MODULES
 from ccdd.modules.optimizer import build_optimizer, clip_gradients
 from ccdd.modules.settings import Recipe
+from ccdd.modules.trial import backpropagate, random_batch, untrained_module
 
 log = logging.getLogger(__name__)
 # By device: tokens in a training step and in a batch of samples, and training steps in one timing.
@@ -42,21 +40,8 @@ class _Bench:
         self.sample_rows = settings.sample_batch or max(1, SAMPLE_TOKENS[self.device.type] // spec.seq_len)
 
     def _module(self, compiled: bool | Literal["auto"]) -> DiffusionModule:
-        shape, settings = self.spec.architecture, self.settings
-        encoder = LookupEncoder.random(shape.vocab_size, shape.latent_dim) if shape.latent_dim else None
-        recipe = Recipe(batch_size=self.train_rows, compile=compiled, experts=settings.experts)
-        with self.device:
-            module = MODULES[self.spec.name](self.spec, encoder, recipe, {})
-        if encoder is not None:
-            encoder.to(self.device)
-        return module.to(self.device)
-
-    def _batches(self) -> Iterator[Batch]:
-        random, rows, tokenizer = torch.Generator().manual_seed(self.job.seed), self.train_rows, self.spec.tokenizer
-        for step in range(2**62):
-            tokens = torch.randint(tokenizer.vocab_size - 1, (rows, self.spec.seq_len), generator=random)
-            real, index = torch.ones_like(tokens, dtype=torch.bool), torch.arange(rows)
-            yield Batch(tokens + (tokens >= tokenizer.mask_id), real, real, index, index, padded=False, step=step)
+        recipe = Recipe(batch_size=self.train_rows, compile=compiled, experts=self.settings.experts)
+        return untrained_module(self.spec, recipe, self.device)
 
     def _timed(self, work: Callable[[], object]) -> tuple[float, int | None]:
         """The median after a first run, which compiles and allocates, and the peak memory of them all."""
@@ -67,7 +52,7 @@ class _Bench:
     def train(self, dense: bool) -> Run:
         """Whole steps: noise, both passes, clipping and AdamW. The baseline is neither compiled nor fused."""
         module, steps = self._module(not dense and self.settings.compile), STEPS[self.device.type]
-        backbone, batches, flops = module.denoiser, self._batches(), []
+        backbone, flops = module.denoiser, list[int]()
         optimizer = (
             torch.optim.AdamW(backbone.parameters())
             if dense
@@ -79,25 +64,22 @@ class _Bench:
             module.tune(self.device, self.bf16, LONG_RUN)
 
         def work() -> None:
-            for _, batch in zip(range(steps), batches, strict=False):
-                if self.device.type == "cuda":
-                    batch = module.with_head_rows(batch).pin_memory().to(self.device, non_blocking=True)
-                with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-                    losses, count = module.losses(batch), batch.tokens.numel()
-                    loss = losses.total(count, count)
-                loss.backward()
+            for _ in range(steps):
+                batch = random_batch(module, len(flops))
+                _, head_rows = backpropagate(module, batch, self.bf16)
                 if dense:
                     torch.nn.utils.clip_grad_norm_(backbone.parameters(), 1.0)
                 else:
                     clip_gradients(optimizer, 1.0)
                 optimizer.step()
                 optimizer.zero_grad()
-                flops.append(backbone.training_flops(count, self.spec.seq_len, losses.head_rows))
+                flops.append(backbone.training_flops(batch.step_real, self.spec.seq_len, head_rows))
 
         seconds, memory = self._timed(work)
         rate = steps / seconds
         tokens = rate * self.train_rows * self.spec.seq_len
-        return {"tokens_per_s": tokens, "peak_bytes": memory, "flops_per_s": rate * statistics.mean(flops[steps:])}
+        found = {"tokens_per_s": tokens, "peak_bytes": memory, "flops_per_s": rate * statistics.mean(flops[steps:])}
+        return found | {"compiled": module.compiled}
 
     def sample(self, dense: bool) -> Run:
         backbone = self._module(False).denoiser.eval().requires_grad_(False)

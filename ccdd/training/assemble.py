@@ -138,12 +138,10 @@ def make_analyses(settings: TrainSettings, source: Source) -> list[Analysis]:
     """Reads their data, so that a mistake in it shows before the run starts."""
     analyses: list[Analysis] = []
     rows = settings.micro_batch_size or VALIDATION_BATCH
-    for name, make in (
-        ("probe", partial(Probing, settings.probe, source)),
-        ("icl", partial(InContextLearning, settings.icl)),
-    ):
+    for name, make in (("probe", partial(Probing, source)), ("icl", InContextLearning)):
+        options = getattr(settings, name)
         try:
-            analyses += [make(rows)] if getattr(settings, name).every else []
+            analyses += [make(rows, **asdict(options))] if options.every else []
         except UserError as error:
             raise UserError(re.sub(r"\btask\.(?=\w)", f"{name}.", str(error))) from error
     return analyses

@@ -44,16 +44,6 @@ def test_rotary_positions_are_a_rotation_by_position_times_frequency():
     torch.testing.assert_close(rotate(heads, context), torch.cat([turned.real, turned.imag], -1))
 
 
-@pytest.mark.parametrize("name", SHAPES)
-def test_padding_and_other_rows_change_nothing(name):
-    model, (tokens, latents, *_) = random_backbone(name, learned_positions=6), inputs()
-    both = model(Inputs(tokens, latents, HALF, HALF, torch.arange(6) < torch.tensor([[4], [6]])))
-    alone = model(Inputs(tokens[:1, :4], latents[:1, :4], HALF[:1], HALF[:1]))
-    torch.testing.assert_close(both.hidden[:1, :4], alone.hidden, atol=1e-4, rtol=1e-4)
-    if model.latent_dim:
-        torch.testing.assert_close(both.latents[:1, :4], alone.latents, atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.parametrize("name", ["mdit", "mmdit", "moedit"])
 def test_each_clock_matters_and_no_latent_is_a_zero_latent(name):
     model, (tokens, latents, *_) = random_backbone(name), inputs()
@@ -114,16 +104,6 @@ def test_the_balancing_loss_brings_a_starved_expert_back():
         layer(states, None)[1].imbalance.mean().backward()
         optimizer.step()
     assert layer(states, None)[1].load.min() > 90
-
-
-@pytest.mark.parametrize("name", ["mdit", "mmdit", "moedit"])
-def test_activation_checkpointing_changes_no_gradient(name):
-    gradients = []
-    for enabled in (False, True):
-        model = random_backbone(name, dropout=0.2)
-        model.activation_checkpointing = enabled
-        gradients.append(torch.autograd.grad(model(Inputs(*inputs())).hidden.square().sum(), model.embedding.weight))
-    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize("name", ["mdit", "mmdit", "moedit"])

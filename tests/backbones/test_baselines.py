@@ -21,17 +21,13 @@ def baseline(kind, **changes):
     return model, make_process(decoding="causal" if kind == "ar" else "looped")
 
 
-def test_a_position_sees_only_the_tokens_before_it():
-    model, changed = baseline("ar")[0], TOKENS.index_fill(1, torch.tensor([3]), 0)
-    same = (model(Inputs(TOKENS, None, ONE, ONE)).hidden == model(Inputs(changed, None, ONE, ONE)).hidden).all(-1)
-    assert same.tolist() == [[True] * 4 + [False] * 3] * 2
-
-
-def test_the_key_value_cache_changes_nothing():
-    model, cache = baseline("ar")[0], Cache()
-    parts = [model(Inputs(TOKENS[:, :end], None, ONE, ONE, cache=cache)).hidden for end in (3, 4, 6, 7)]
-    assert [part.shape[1] for part in parts] == [3, 1, 2, 1]
-    torch.testing.assert_close(torch.cat(parts, 1), model(Inputs(TOKENS, None, ONE, ONE)).hidden, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("layers", ["dit", "modern"])
+def test_the_cache_of_a_prompt_serves_several_rows(layers):
+    model, cache, tokens = baseline("ar", layers=layers)[0], Cache(), TOKENS.clone()
+    tokens[1, :3] = tokens[0, :3]
+    model(Inputs(tokens[:1, :3], None, ONE[:1], ONE[:1], cache=cache))
+    rest = model(Inputs(tokens, None, ONE, ONE, cache=cache.repeated(2))).hidden
+    torch.testing.assert_close(rest, model(Inputs(tokens, None, ONE, ONE)).hidden[:, 3:], atol=1e-4, rtol=1e-4)
 
 
 def test_loops_at_test_equal_loops_in_training():

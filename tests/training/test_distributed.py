@@ -22,6 +22,7 @@ from tests.support.runs import (
 
 # A larger eps keeps Adam from blowing rounding errors up where a gradient is zero. The clip is low enough to act.
 EXACT = ("model.dropout=0", "optimizer.eps=1e-5", "optimizer.clip=0.1")
+MODERN = "layers=modern optimizer=muon"
 ROUNDING = {"rtol": 1e-3, "atol": 2e-5}
 
 
@@ -34,17 +35,17 @@ def assert_same_run(first, second):
     assert rows[0]["train/grad_norm"] > 0.1
 
 
-@pytest.mark.parametrize("model", ["mdlm", "mdit", "mmdit", "moedit"])
+@pytest.mark.parametrize("model", ["mdlm", "mdit", f"mmdit {MODERN}", "moedit"])
 def test_two_processes_equal_one_with_accumulation(tmp_path, corpus, model):
-    options = (*corpus, *EXACT, f"model={model}", "batch_size=7", "validation.limit=null", "seq_len=10")
+    options = (*corpus, *EXACT, *f"model={model}".split(), "batch_size=7", "validation.limit=null", "seq_len=10")
     one = train(tmp_path / "one", *options, "micro_batch_size=2")
     assert launch(tmp_path / "two", *options, "micro_batch_size=3", ranks=2) == [0, 0]
     assert_same_run(one, tmp_path / "two")
 
 
-@pytest.mark.parametrize("model", ["mmdit", "moedit"])
+@pytest.mark.parametrize("model", ["mmdit", f"moedit {MODERN}"])
 def test_sharded_training_equals_one_process_and_resumes_as_either(tmp_path, model):
-    options = (*EXACT, f"model={model}", "micro_batch_size=2", "validate_every=2")
+    options = (*EXACT, *f"model={model}".split(), "micro_batch_size=2", "validate_every=2")
     sharded, moved = ("trainer.strategy=fsdp", "trainer.activation_checkpointing=true"), tmp_path / "moved"
     assert launch(moved, *options, *sharded, "max_steps=2", ranks=2) == [0, 0]
     train(moved, *options, "max_steps=4")

@@ -103,6 +103,7 @@ def test_compiled_steps_have_no_graph_break_and_do_not_recompile(name, bf16):
 
 def test_the_speed_task_times_named_models_and_checkpoints(trained, tmp_path):
     options = ("task=speed", "task.repeats=1", "task.train_batch=2", "task.sample_batch=2", "steps=2", "device=cpu")
+    options += ("task.compile=false",)
     named = evaluate("null", tmp_path, *options, "model=[mdlm,moedit]", "size=pico", "task.vocab_size=99", "seq_len=8")
     assert [(run["checkpoint"], run["sample_passes"]) for run in named["runs"]] == [
         ("mdlm pico", 2),

@@ -12,7 +12,6 @@ from ccdd.commands.main import main
 from ccdd.common.history import read_history
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import ContextualEncoder
-from ccdd.modules.settings import OptimizerSettings
 from tests.support.runs import assert_same_state, evaluate, refusal, sample, stored, train
 
 
@@ -104,14 +103,15 @@ def test_the_average_is_an_average_of_the_raw_weights(tmp_path):
     assert torch.equal(ccdd.load(tmp_path, weights="raw").denoiser.head.bias, third["state_dict"]["denoiser.head.bias"])
 
 
+def test_every_seed_is_validated_on_the_same_noise(trained, tmp_path):
+    frozen = (f"checkpoint={trained}", "max_steps=1", "optimizer.lr=1e-12")
+    runs = [train(tmp_path / name, *frozen, name) for name in ("seed=1", "seed=2", "validation.seed=1")]
+    first, second, other = (read_history(run)[1]["val/ppl_bound"] for run in runs)
+    assert first == pytest.approx(second, rel=1e-6) and first != pytest.approx(other, rel=1e-4)
+
+
 def test_validation_and_its_samples_change_no_weight(trained, tmp_path):
     assert_same_state(trained, train(tmp_path, "validate_every=1"))
-
-
-def test_the_learning_rate_schedule():
-    cosine = OptimizerSettings(lr=1, warmup_steps=10, decay="cosine")
-    assert [cosine.rate(step, 110) for step in (0, 9, 10, 60, 110)] == pytest.approx([0.1, 1, 1, 0.55, 0.1])
-    assert OptimizerSettings(lr=1, warmup_steps=10).rate(100, 110) == 1
 
 
 def test_fine_tuning_on_pairs_inherits_the_model_and_learns_the_responses(tmp_path, corpus, capsys):

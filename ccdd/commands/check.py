@@ -1,0 +1,105 @@
+"""`ccdd check`: is this machine ready for a long run?"""
+
+import logging
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from ccdd import __version__
+from ccdd.backbones.architecture import Layers
+from ccdd.commands import train
+from ccdd.commands.config import read_settings
+from ccdd.common.errors import first_line, require
+from ccdd.common.options import Precision, validated
+from ccdd.common.registry import require_registered
+from ccdd.modules.settings import MODEL_KINDS
+from ccdd.training.settings import TrainSettings
+
+SMALL = ("size.width=64", "size.depth=1", "size.heads=2", "seq_len=32", "batch_size=8", "model.dropout=0")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    devices: PositiveInt | Literal["auto"]
+    precision: Precision
+    compile: bool | Literal["auto"]
+    layers: Layers
+    backbones: list[str]
+    output_dir: str
+
+
+def _model(backbone: str, *options: str) -> TrainSettings:
+    chosen = [f"model={backbone}"] if backbone in MODEL_KINDS else ["model=mdit", f"model.backbone={backbone}"]
+    return validated(TrainSettings, read_settings("train", [*chosen, *options]))
+
+
+def _save_and_resume(settings: Settings, accelerator: str) -> str:
+    from ccdd.training.checks import compare_runs
+
+    options = [*SMALL, "data.train_size=50", "data.valid_size=8", "validation.samples=0", f"layers={settings.layers}"]
+    options += [f"trainer.accelerator={accelerator}", f"trainer.precision={settings.precision}", "trainer.devices=1"]
+    options += ["trainer.compile=false", "trainer.peak_tflops=1", "optimizer.warmup_steps=0", "optimizer.eps=1e-5"]
+    logging.disable(logging.INFO)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".ccdd-check-", dir=Path(settings.output_dir).expanduser()) as folder:
+            for name, steps in (("whole", 4), ("resumed", 2), ("resumed", 4)):
+                where = [f"output_dir={folder}/{name}", f"cache_dir={folder}/cache", f"max_steps={steps}"]
+                train.run(read_settings("train", options + where), [])
+            return compare_runs(Path(folder, "whole"), Path(folder, "resumed"), exact=accelerator == "cpu")
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], str]]]:
+    """Each returns what it found, or raises."""
+    import torch
+
+    from ccdd.common.devices import can_compile, device_name, has_bf16, pick_device, uses_bf16
+    from ccdd.training import checks
+
+    device = pick_device(settings.device)
+    bf16, layers = uses_bf16(settings.precision, device), f"layers={settings.layers}"
+    wanted = device.type == "cpu" or has_bf16(device)
+    compiled = wanted and can_compile(device) if settings.compile == "auto" else settings.compile
+    print(f"ccdd {__version__}, torch {torch.__version__}, lightning {version('lightning')}, {platform.platform()}")
+    print(f"{device_name(device)}: {'bf16' if bf16 else 'float32'}, {'' if compiled else 'not '}compiled, {layers}")
+    for backbone in settings.backbones:
+        yield (
+            f"{backbone} backbone",
+            partial(checks.fast_path, _model(backbone, *SMALL, layers), device, bf16, compiled),
+        )
+    experts = _model("moedit", *SMALL, layers, "model.experts=4")
+    for dispatch in ("split", "dense", "grouped") if bf16 else ("split", "dense"):
+        yield f"{dispatch} experts", partial(checks.dispatch, experts, dispatch, device, bf16)
+    present = torch.cuda.device_count() if device.type == "cuda" else 1
+    if (count := present if settings.devices == "auto" else settings.devices) > 1:
+        yield f"{count} devices", partial(checks.collective, device.type, count)
+    yield "save and resume", partial(_save_and_resume, settings, device.type)
+
+
+def run(config: dict[str, Any], chosen: list[str]) -> None:
+    settings, failed = validated(Settings, config), []
+    for backbone in settings.backbones:
+        require_registered("backbone", backbone, "backbones")
+    require(Path(settings.output_dir).expanduser().is_dir(), f"output_dir={settings.output_dir} is not a folder.")
+    for name, check in _checks(settings):
+        try:
+            print(f"ok    {name:18} {check()}", flush=True)
+        except Exception as error:  # whatever goes wrong on this machine belongs in the verdict
+            failed.append(name)
+            print(f"FAIL  {name:18} {type(error).__name__}: {first_line(error)}", flush=True)
+    require(
+        not failed,
+        f"This machine is not ready: {', '.join(failed)} failed. Paste these lines into a bug report.\n"
+        "To find settings that pass, try compile=false and precision=32-true. A failed way to run the experts matters "
+        "only to MoEDiT, where trainer.experts picks another.",
+    )
+    print("This machine is ready.")

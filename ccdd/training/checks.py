@@ -1,0 +1,119 @@
+"""The trials of `ccdd check`. Each returns what it found, or raises."""
+
+import tempfile
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ccdd.backbones.dense import Dense
+from ccdd.backbones.experts import Experts
+from ccdd.common.devices import seconds_for
+from ccdd.models.checkpoint import find_checkpoint, read_checkpoint
+from ccdd.modules.settings import Recipe
+from ccdd.modules.trial import backpropagate, perturb, random_batch, untrained_module
+from ccdd.training.assemble import untrained_spec
+from ccdd.training.settings import TrainSettings
+
+CPU = torch.device("cpu")
+VOCAB_SIZE = 500
+# The largest relative error in float32 and in bf16, where rounding may also send a position to another expert.
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = (1e-4, 0.01), (2e-3, 0.15)
+NEGLIGIBLE = 0.1  # a gradient is measured against no less than this share of the average one
+TIMED_EXPERTS = {"cpu": (256, 1024), "cuda": (768, 32_768)}  # width and positions
+
+
+class Mismatch(Exception):
+    pass
+
+
+def _worst_gradient(found: dict[str, Any], expected: dict[str, Any], bf16: bool) -> float:
+    """Each weight is judged alone, so that a small one cannot hide among the large."""
+    floor = NEGLIGIBLE * torch.stack([gradient.norm() for gradient in expected.values()]).mean()
+    errors = {
+        name: float(((found[name].cpu() - gradient).norm() / gradient.norm().maximum(floor)).nan_to_num(torch.inf))
+        for name, gradient in expected.items()
+    }
+    name = max(errors, key=errors.__getitem__)
+    if errors[name] > GRADIENT_TOLERANCE[bf16]:
+        raise Mismatch(f"the gradient of {name} is {errors[name]:.1%} away from plain float32's")
+    return errors[name]
+
+
+def _gradients(network: torch.nn.Module) -> dict[str, Tensor | None]:
+    return {name: weight.grad for name, weight in network.named_parameters()}
+
+
+def fast_path(settings: TrainSettings, device: torch.device, bf16: bool, compiled: bool) -> str:
+    """A training step as it would run, against float32 on the CPU with logits at every position."""
+    spec, recipe = untrained_spec(settings, VOCAB_SIZE), Recipe(batch_size=settings.batch_size, compile=compiled)
+    fast, plain = untrained_module(spec, recipe, device), untrained_module(spec, recipe, CPU)
+    networks = fast.denoiser, plain.denoiser
+    for network in networks:
+        perturb(network, 0.05)
+    fast.tune(device, bf16, steps=1)
+    plain.denoiser = Dense(plain.denoiser)  # type: ignore[assignment]
+    expected = float(backpropagate(plain, random_batch(plain), bf16=False)[0])
+    error = abs(float(backpropagate(fast, random_batch(fast), bf16)[0]) / expected - 1)
+    if not error <= LOSS_TOLERANCE[bf16]:
+        raise Mismatch(f"the loss is {error:.2%} away from plain float32's")
+    worst = _worst_gradient(_gradients(networks[0]), _gradients(networks[1]), bf16)
+    return f"loss within {error:.0e} and gradients within {worst:.0e} of plain float32"
+
+
+def dispatch(settings: TrainSettings, name: Any, device: torch.device, bf16: bool) -> str:
+    """Its gradients, with one expert that gets no position, and then its time at a larger size."""
+    architecture = settings.architecture(VOCAB_SIZE, mask_id=0, latent_dim=1)
+
+    def backward(layer: Experts, states: Tensor, bf16: bool) -> None:
+        with torch.autocast(states.device.type, torch.bfloat16, enabled=bf16):
+            layer(states, None)[0].float().square().sum().backward()
+
+    torch.manual_seed(0)
+    plain, fast, states = Experts(architecture), Experts(architecture), torch.randn(2, 128, architecture.width) + 1
+    perturb(plain, 0.05)
+    plain.router.weight.data[1] = -1
+    fast.load_state_dict(plain.state_dict())
+    plain.dispatch, fast.dispatch = "dense", name
+    backward(plain, states, bf16=False)
+    backward(fast.to(device), states.to(device), bf16)
+    worst = _worst_gradient(_gradients(fast), _gradients(plain), bf16)
+
+    width, positions = TIMED_EXPERTS[device.type]
+    timed = Experts(replace(architecture, width=width, experts=2)).to(device)
+    timed.dispatch, states = name, torch.randn(1, positions, width, device=device)
+    seconds = seconds_for(lambda: backward(timed, states, bf16), device)
+    return f"gradients within {worst:.0e}; {1000 * seconds:.3g} ms for {positions:,} positions of width {width}"
+
+
+def _add_ranks(rank: int, count: int, kind: str, meeting: str) -> None:
+    device = torch.device("cuda", rank) if kind == "cuda" else CPU
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, meeting, timedelta(seconds=60), world_size=count, rank=rank)
+    values = torch.full((2**20,), rank + 1.0, device=device)
+    dist.all_reduce(values)
+    if not (values == count * (count + 1) / 2).all():
+        raise Mismatch(f"rank {rank} got a wrong sum")
+    dist.destroy_process_group()
+
+
+def collective(kind: str, count: int) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            torch.multiprocessing.spawn(_add_ranks, (count, kind, Path(folder, "ranks").as_uri()), nprocs=count)
+        except torch.multiprocessing.ProcessRaisedException as error:  # its message is a traceback
+            raise Mismatch(str(error).strip().splitlines()[-1]) from error
+    return "every rank got the right sum"
+
+
+def compare_runs(whole: Path, resumed: Path, exact: bool) -> str:
+    """A GPU's kernels add in no fixed order, so there two runs agree only to rounding."""
+    first, second = (read_checkpoint(find_checkpoint(run))["state_dict"] for run in (whole, resumed))
+    distance = max(float((first[name] - second[name]).abs().nan_to_num(torch.inf).max()) for name in first)
+    if distance > (0 if exact else 2e-4):
+        raise Mismatch(f"a resumed run's weights are up to {distance:.1e} away from an uninterrupted one's")
+    return "the same weights as without the stop" + (f", within {distance:.0e}" if distance else "")
