@@ -20,6 +20,9 @@ ADDED_OPTIONS: dict[str, Any] = {
     **ADDED_KEYS,
     "threshold": None,
     "entropy_bound": None,
+    "task.mauve": False,
+    "task.copied": "auto",
+    "task.copy_length": None,
 }
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -64,29 +64,34 @@ def proportion(hits: int, count: int) -> Estimate:
     return Estimate(hits / count, (float(low), float(high)))
 
 
-def variety(seeds: Sequence[Sequence[Scored]], items: Callable[[Scored], Iterable[Hashable]], share: bool) -> Estimate:
-    """How many different items one seed's samples hold (or their share of all its items), averaged over the seeds.
+def jackknife_groups(seeds: Sequence[Sized]) -> int:
+    return min(GROUPS, *map(len, seeds))
 
-    It depends on the number of samples, which rules out the bootstrap. The interval is a grouped jackknife's, and
-    errs on the wide side.
+
+def jackknife(values: Sequence[float], without: Sequence[Sequence[float]]) -> Estimate:
+    """The mean of each seed's figure. `without` holds, for each seed, its figure with each group of samples left out.
+
+    It suits a figure that depends on the number of samples, which rules out the bootstrap. It errs on the wide side.
     """
-    groups = min(GROUPS, *map(len, seeds))
-    values, variance = [], 0.0
+    value, groups = float(np.mean(values)), len(without[0])
+    if groups < 2:
+        return Estimate(value, None)
+    variance = (groups - 1) * float(np.var(without, axis=1).sum())
+    margin = float(stats.t.ppf(0.975, groups - 1)) * math.sqrt(variance) / len(values)
+    return Estimate(value, (value - margin, value + margin))
+
+
+def variety(seeds: Sequence[Sequence[Scored]], items: Callable[[Scored], Iterable[Hashable]], share: bool) -> Estimate:
+    """How many different items one seed's samples hold (or their share of all its items), averaged over the seeds."""
+    groups, values, without = jackknife_groups(seeds), [], []
     for samples in seeds:
         parts = [[item for sample in samples[group::groups] for item in items(sample)] for group in range(groups)]
         holders = Counter(item for part in parts for item in set(part))
         total = sum(map(len, parts))
         values.append(len(holders) / (max(total, 1) if share else 1))
-        without = [
-            (len(holders) - sum(holders[item] == 1 for item in set(part))) / (max(total - len(part), 1) if share else 1)
-            for part in parts
-        ]
-        variance += (groups - 1) * float(np.var(without))
-    value = float(np.mean(values))
-    if groups < 2:
-        return Estimate(value, None)
-    margin = float(stats.t.ppf(0.975, groups - 1)) * math.sqrt(variance) / len(seeds)
-    return Estimate(value, (value - margin, value + margin))
+        left = [(len(holders) - sum(holders[item] == 1 for item in set(part)), total - len(part)) for part in parts]
+        without.append([different / (max(count, 1) if share else 1) for different, count in left])
+    return jackknife(values, without)
 
 
 def summarise(seeds: Sequence[Sequence[Scored]], language: Language | None, judged: bool) -> dict[str, Estimate]:

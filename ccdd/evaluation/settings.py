@@ -4,6 +4,7 @@ Each task's file in configs/task says what its options mean.
 """
 
 from dataclasses import dataclass, field, is_dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_type_hints
 
@@ -71,10 +72,16 @@ class SweepSettings:
     num_samples: PositiveInt
     seeds: list[int] | int | None
     sampler: dict[str, Any] = field(default_factory=dict)  # a list is an axis; None is the checkpoint's own
+    mauve: bool = False
+    copied: bool | Literal["auto"] = "auto"
+    copy_length: PositiveInt | None = None
 
     def __post_init__(self) -> None:
         for name, value in {"seeds": self.seeds, **self.sampler}.items():
             axis(value, name)
+        if self.mauve:
+            require(self.judge, "MAUVE compares texts by the judge's states. Set task.judge, or leave out task.mauve.")
+            require(find_spec("mauve"), "task.mauve needs another package: pip install 'ccdd[mauve]'.")
 
 
 @dataclass(frozen=True)

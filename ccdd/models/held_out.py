@@ -1,5 +1,7 @@
 """Held-out rows in the form of samples, to start from or to compare with."""
 
+from itertools import takewhile
+
 import numpy as np
 
 from ccdd.data.batch import Batch
@@ -9,10 +11,24 @@ from ccdd.models.generate import Sample
 from ccdd.sampling.canvas import Canvas, Given
 
 
+def spread(total: int, count: int) -> np.ndarray:
+    """Up to `count` different numbers below `total`, evenly spaced."""
+    count = min(count, total)
+    return np.arange(count) * total // max(count, 1)
+
+
+def answer_tokens(split: Split, tokenizer: Tokenizer, rows: np.ndarray) -> list[list[int]]:
+    """What a model would have to write of each row: its tokens after any prompt, and before any filling."""
+    if not len(rows):
+        return []
+    batch, packed = split.batch(rows), split.info["layout"] == "packed"
+    answers = (row[scored].tolist() for row, scored in zip(batch.tokens, batch.scored, strict=True))
+    return [ids if packed else list(takewhile(lambda token: token not in tokenizer.ends, ids)) for ids in answers]
+
+
 def held_out_samples(split: Split, tokenizer: Tokenizer, count: int) -> list[Sample]:
     """Up to `count` rows, spread over the split. Each canvas holds the row's prompt, if it has one."""
-    count = min(count, len(split))
-    return samples_of(split.batch(np.arange(count) * len(split) // count), tokenizer, split.info["layout"])
+    return samples_of(split.batch(spread(len(split), count)), tokenizer, split.info["layout"])
 
 
 def samples_of(batch: Batch, tokenizer: Tokenizer, layout: str) -> list[Sample]:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm.auto import tqdm
 
+from ccdd.backbones.base import Backbone
 from ccdd.common.devices import pick_device
 from ccdd.common.errors import require
 from ccdd.common.options import Precision, validated
@@ -35,6 +36,7 @@ from ccdd.sampling.settings import RULE_OPTIONS, Sampler
 log = logging.getLogger(__name__)
 INSTRUCTED = re.compile(r"instruct|chat|[-_]it\b|[-_]sft\b|LLaDA-1\.5", re.IGNORECASE)
 NEW_TOKENS = 128  # what an outside model writes, unless it is told
+CPU_BATCH_TOKENS = 2048  # for each thread. A larger batch is slower: its states outgrow the cache and the heap.
 
 
 def _require_positive(**options: int | None) -> None:
@@ -66,8 +68,7 @@ class Model:
     @contextmanager
     def inference(self) -> Iterator[None]:
         """For many passes without gradients. Autocast casts a weight once only if it has `requires_grad`."""
-        ours = self.bf16 and isinstance(self.denoiser, nn.Module) and not self.spec.is_outside
-        weights = cast(nn.Module, self.denoiser).parameters() if ours else ()
+        weights = self.denoiser.parameters() if self.bf16 and isinstance(self.denoiser, Backbone) else ()
         frozen = [weight.requires_grad_() for weight in weights if not weight.requires_grad]
         try:
             with torch.no_grad(), self.autocast():
@@ -160,6 +161,8 @@ class Model:
         first_index: int = 0,
     ) -> list[Sample]:
         _require_positive(batch_size=batch_size)
+        if self.device.type == "cpu" and isinstance(self.denoiser, Backbone) and not self.spec.process.left_to_right:
+            batch_size = min(batch_size, max(1, CPU_BATCH_TOKENS * torch.get_num_threads() // self.spec.seq_len))
         bar = tqdm(desc="Sampling", total=len(canvases), unit="sample", leave=False, disable=None if progress else True)
         samples: list[Sample] = []
         with bar, self.inference():

@@ -8,7 +8,19 @@ from ccdd.evaluation.job import Run
 from ccdd.sampling.settings import Sampler
 
 Figures = dict[str, float | None]
-SWEEP = ("gen_ppl", "entropy", "repetition", "distinct_3", "validity", "coverage", "nfe")
+SWEEP = (
+    "gen_ppl",
+    "js_2",
+    "js_4",
+    "mauve",
+    "entropy",
+    "repetition",
+    "distinct_3",
+    "copied",
+    "validity",
+    "coverage",
+    "nfe",
+)
 ICL = ("accuracy", "recency_gap", "recency_gap_question_left", "ddr", "outside")
 
 

@@ -1,7 +1,8 @@
-"""The outside causal model that scores samples for `gen_ppl`."""
+"""The outside causal model that scores samples for `gen_ppl`, and embeds them for MAUVE."""
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from ccdd.common.errors import UserError, require
@@ -10,6 +11,7 @@ from ccdd.diffusion.process import Clean
 from ccdd.models.generate import padded
 from ccdd.models.location import Loading, locate
 from ccdd.models.model import LanguageModel
+from ccdd.models.states import longest_text, token_states
 
 WINDOW = 1024  # at most, with the start token
 PASS_TOKENS = 4096
@@ -34,6 +36,14 @@ class Judge:
         clean = Clean(tokens, scored if real is None else scored & real, real)
         hidden = model.spec.process.predict_directly(model.denoiser, clean)[clean.scored]
         return summed(model.denoiser.head, hidden, clean.scored, cross_entropy, tokens).tolist()
+
+    def features(self, texts: Sequence[str]) -> np.ndarray:
+        """[texts, width]: as in MAUVE, the last layer's state at the last token that fits the window."""
+        tokenizer, limit = self.model.spec.tokenizer, min(longest_text(self.model.spec), WINDOW)
+        tokens = [tokenizer.encode(text)[:limit] or [tokenizer.eos_id] for text in texts]
+        states = token_states(self.model, tokens, [-1], batch_size=PASS_TOKENS // max(map(len, tokens)))
+        last = {place: own[0, -1].clone() for place, own in states}
+        return torch.stack([last[place] for place in range(len(texts))]).numpy()
 
     def score(self, texts: Sequence[str], prompts: Sequence[str]) -> list[tuple[float, int]]:
         """Each text's nats and its number of the judge's tokens, without those of the prompt that it begins with.

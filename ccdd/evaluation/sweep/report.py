@@ -1,19 +1,22 @@
 """A sweep's table and plot."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 
 from ccdd.evaluation.job import Run
-from ccdd.evaluation.plots import error_bars, log_y, panels, plain, save
+from ccdd.evaluation.plots import error_bars, log_y, plain, save, tidy
 from ccdd.evaluation.tables import print_table, with_error
-from ccdd.sampling.settings import Sampler
+from ccdd.sampling.rules import rule_class
+from ccdd.sampling.settings import RULE_OPTIONS, Sampler
 
 Cell = dict[str, Any]
-DIGITS = {"validity": 3, "coverage": 0, "gen_ppl": 1, "entropy": 2, "repetition": 3, "distinct_3": 3}
+DIGITS = {"coverage": 0, "gen_ppl": 1, "entropy": 2}  # the other figures have 3
 QUALITIES = {"validity": "share of valid samples", "gen_ppl": "generative perplexity"}
 
 
@@ -23,17 +26,34 @@ def _varied(run: Run) -> list[str]:
     return [name for name in names if len({cell[name] for cell in run["cells"]}) > 1]
 
 
+def _reads(cell: Cell, name: str) -> bool:
+    """Whether this setting acts on the cell."""
+    return name not in RULE_OPTIONS or name in rule_class(cell["reveal"]).options
+
+
 def _figure(cell: Cell, name: str) -> str:
     interval = cell[f"{name}_ci"]
-    return with_error(cell[name], interval and (interval[1] - interval[0]) / 2, DIGITS[name])
+    return with_error(cell[name], interval and (interval[1] - interval[0]) / 2, DIGITS.get(name, 3))
 
 
 def print_sweep(runs: list[Run]) -> None:
     for run in runs:
-        axes, names = ["steps", *_varied(run)], [name for name in DIGITS if name in run["real"]]
+        divergence = f"js_{run['js_order']}"
+        wanted = (
+            "validity",
+            "coverage",
+            "gen_ppl",
+            divergence,
+            "mauve",
+            "entropy",
+            "repetition",
+            "distinct_3",
+            "copied",
+        )
+        axes, names = ["steps", *_varied(run)], [name for name in wanted if name in run["real"]]
         rows = [
             [
-                *(str(cell[axis]) for axis in axes),
+                *(str(cell[axis]) if _reads(cell, axis) else "" for axis in axes),
                 f"{cell['nfe']:.1f}",
                 *(_figure(cell, name) for name in names),
                 f"{cell['seconds']:.3g}",
@@ -44,24 +64,41 @@ def print_sweep(runs: list[Run]) -> None:
         rows.append(["real text", *[""] * len(axes), *(_figure(run["real"], name) for name in names), "", ""])
         title = f"{run['checkpoint']}: {run['cells'][0]['samples']} samples a cell, ± half a 95% interval"
         print_table(title, [*axes, "passes", *names, "s/sample", "collapsed"], rows)
+        if divergence in names:
+            print(
+                f"{divergence} is the Jensen-Shannon divergence, in bits, between the {run['js_order']}-grams of "
+                f"{run['compared_samples']} texts and of held-out text. Less than real text's can mean little variety."
+            )
+        if "copied" in names:
+            print(f"copied is the share of tokens in a run of {run['copy_length']} that the training text has too.")
     if any(run["judge"] for run in runs):
         print("gen_ppl is an outside model's opinion of the samples, not a likelihood. Repetitive text wins it.")
 
 
 def _lines(run: Run) -> dict[str, list[Cell]]:
-    """The cells that differ only in their steps."""
+    """The cells that differ only in their steps or, under an adaptive rule, in the setting that paces it."""
     lines: dict[str, list[Cell]] = {}
     varied = _varied(run)
-    for cell in sorted(run["cells"], key=lambda cell: cell["steps"]):
-        label = ", ".join([run["checkpoint"][-40:], *(f"{name}={cell[name]}" for name in varied)])
+    for cell in sorted(run["cells"], key=lambda cell: (cell["nfe"], cell["steps"])):
+        rule, names = rule_class(cell["reveal"]), [name for name in varied if _reads(cell, name)]
+        if rule.adaptive and len({other["steps"] for other in run["cells"] if other["reveal"] == cell["reveal"]}) == 1:
+            names = [name for name in names if name not in rule.options]
+        label = ", ".join([run["checkpoint"][-40:], *(f"{name}={cell[name]}" for name in names)])
         lines.setdefault(plain(label), []).append(cell)
     return lines
 
 
-def plot_sweep(runs: list[Run], path: Path) -> None:
-    """Quality against passes, and against entropy. Quality is validity where it is known, else gen_ppl."""
-    quality = next((name for name in QUALITIES if all(name in run["real"] for run in runs)), "repetition")
-    figure, axes = panels(2, width=5.6)
+def _qualities(runs: list[Run]) -> dict[str, str]:
+    """The figures to plot, with their labels. The first is validity where it is known, else gen_ppl."""
+    order = runs[0]["js_order"]
+    closeness = {f"js_{order}": f"Jensen-Shannon bits, {order}-grams", "mauve": "MAUVE"}
+    known = [name for name in QUALITIES | closeness if all(name in run["real"] for run in runs)]
+    if "validity" in known and "gen_ppl" in known:
+        known.remove("gen_ppl")
+    return {name: (QUALITIES | closeness)[name] for name in known} or {"repetition": "repetition"}
+
+
+def _plot_quality(axes: Sequence[Any], runs: list[Run], quality: str, title: str) -> None:
     for panel, across in zip(axes, ("nfe", "entropy"), strict=True):
         for number, run in enumerate(runs):
             for label, cells in _lines(run).items():
@@ -74,17 +111,25 @@ def plot_sweep(runs: list[Run], path: Path) -> None:
             panel.scatter(*points, marker="x", s=90, color="red", zorder=5, label="collapsed")
         for run in runs:
             panel.axhline(run["real"][quality], color="black", linestyle=":", linewidth=1)
-        panel.set_ylabel(QUALITIES.get(quality, quality))
+        tidy(panel).set_ylabel(title)
     real = [[run["real"][name] for run in runs] for name in ("entropy", quality)]
     axes[1].scatter(*real, marker="*", s=160, color="black", label="real text")
     axes[1].set_xlabel("token entropy of a sample (nats)")
     axes[0].set_xscale("log", base=2)
     axes[0].xaxis.set_major_formatter(ScalarFormatter())
-    axes[0].set_xlabel("network passes")
+    axes[0].set_xlabel("network passes used")
     if quality == "gen_ppl":
         for panel in axes:
             log_y(panel)
-    handles, labels = axes[1].get_legend_handles_labels()
-    figure.set_figheight(4 + 0.2 * math.ceil(len(labels) / 2))
+
+
+def plot_sweep(runs: list[Run], path: Path) -> None:
+    """A row for each measure of quality: against the passes that were used, and against entropy."""
+    qualities, figure = _qualities(runs), Figure(layout="constrained")
+    grid = figure.subplots(len(qualities), 2, squeeze=False)
+    for axes, (quality, title) in zip(grid, qualities.items(), strict=True):
+        _plot_quality(axes, runs, quality, title)
+    handles, labels = grid[0, 1].get_legend_handles_labels()
+    figure.set_size_inches(11.2, 0.6 + 3.4 * len(qualities) + 0.2 * math.ceil(len(labels) / 2))
     figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False, fontsize="small")
     save(figure, path)

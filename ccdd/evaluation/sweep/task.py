@@ -1,10 +1,9 @@
 """`task=sweep`: sample quality over steps, guidance, reveal rules and seeds, beside real held-out text."""
 
-import logging
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from ccdd.common.storage import fingerprint, remembered
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.quality import Estimate, Scored, collapse_signs, ratio, summarise
 from ccdd.evaluation.settings import SweepSettings, axis
+from ccdd.evaluation.sweep.closeness import Reference, Texts, copied_shares, training_split
 from ccdd.evaluation.sweep.judge import Judge
 from ccdd.evaluation.sweep.report import plot_sweep, print_sweep
 from ccdd.models.generate import Sample
@@ -25,7 +25,6 @@ from ccdd.models.held_out import canvases_like, held_out_samples
 from ccdd.models.model import LanguageModel
 from ccdd.sampling.settings import Sampler
 
-log = logging.getLogger(__name__)
 CELL_FORMAT = 1
 
 
@@ -44,15 +43,18 @@ class _Sweep:
     def __init__(self, job: Job, settings: SweepSettings) -> None:
         self.job, self.settings = job, settings
         self.seeds = axis(job.seed if settings.seeds is None else settings.seeds, "seeds")
-        self.judge: Judge | None = None
         folder = Path(settings.judge or "")  # a judge in a folder may be replaced under the same name
         files = sorted(folder.iterdir()) if settings.judge and folder.is_dir() else []
         self.judge_key = [settings.judge, [(file.name, file.stat().st_mtime_ns) for file in files]]
 
+    @cached_property
+    def judge(self) -> Judge:
+        assert self.settings.judge is not None
+        return Judge(self.settings.judge, self.job.device)
+
     def _score(self, samples: list[Sample], judged: bool) -> list[Scored]:
         scores = [(0.0, 0)] * len(samples)
-        if judged and self.settings.judge is not None:
-            self.judge = self.judge or Judge(self.settings.judge, self.job.device)
+        if judged:
             prompts = ["".join(given.text for given in sample.canvas.given) for sample in samples]
             scores = self.judge.score([sample.text for sample in samples], prompts)
         return [
@@ -73,6 +75,17 @@ class _Sweep:
         stored = remembered(self.job.folder / "cells" / f"{name}.json", compute)
         return [Scored(**sample) for sample in stored["samples"]], stored["seconds"]
 
+    def _closeness(self, reference: Reference, seeds: list[Texts], key: str) -> dict[str, Estimate]:
+        """`key` names the held-out text. MAUVE takes passes of the judge, so each seed's is stored."""
+
+        def mauve(texts: Texts) -> float:
+            name = fingerprint(CELL_FORMAT, __version__, key, self.judge_key, reference.size, texts)
+            path = self.job.folder / "cells" / f"mauve-{name}.json"
+            return remembered(path, lambda: {"format": CELL_FORMAT, "mauve": reference.mauve(texts)})["mauve"]
+
+        figures = reference.divergences(seeds)
+        return figures | {"mauve": ratio(list(map(mauve, seeds)))} if self.settings.mauve else figures
+
     def run(self, model: LanguageModel) -> Run:
         job, spec, count = self.job, model.spec, self.settings.num_samples
         samplers, (source, split) = _samplers(model, self.settings.sampler), job.held_out(model)
@@ -83,22 +96,37 @@ class _Sweep:
         texts, _ = self._cell(["real", split.key], lambda: held_out, judged)
         real = summarise([texts], language, judged)
         del real["nfe"]
+        reference = Reference(split, spec.tokenizer, count, lambda: self.judge)
+        real |= self._closeness(reference, [reference.real], split.key)
+        training = training_split(job, model, self.settings.copied)
         setup = [device_name(job.device), job.batch_size]  # these move the seconds
         weights = [model.identity(), split.key, *setup]
 
         cells, canvases = [], canvases_like(held_out, count)
+        written = [[sample.tokens for sample in texts]]  # real text, and then each cell
         for sampler in tqdm(samplers, "Sweeping", unit="cell", leave=False, disable=None):
             draws = {seed: partial(model.sample, canvases, sampler, seed, job.batch_size) for seed in self.seeds}
             results = [self._cell([*weights, sampler.identity(), seed], draw, judged) for seed, draw in draws.items()]
             figures = summarise([samples for samples, _ in results], language, judged)
             figures["seconds"] = ratio([seconds for _, seconds in results])
+            tokens: list[Texts] = [[sample.tokens for sample in samples] for samples, _ in results]
+            figures |= self._closeness(reference, tokens, split.key)
+            written.append([text for own in tokens for text in own])
             signs = collapse_signs(figures, real, language, count, as_many=len(texts) == count)
             outcome = {"samples": count * len(self.seeds), "collapsed": bool(signs), "collapse_signs": signs}
             cells.append(asdict(sampler) | _entries(figures) | outcome)
+        real_entry, copy_length = _entries(real) | {"samples": len(texts)}, None
+        if training is not None:
+            copy_length = self.settings.copy_length or reference.copy_length
+            for entry, share in zip([real_entry, *cells], copied_shares(written, training, copy_length), strict=True):
+                entry |= _entries({"copied": share})
         return {
             "judge": self.settings.judge if judged else None,
             "seeds": self.seeds,
-            "real": _entries(real) | {"samples": len(texts)},
+            "compared_samples": reference.size,
+            "js_order": reference.shown_order,
+            "copy_length": copy_length,
+            "real": real_entry,
             "cells": cells,
             "data": split.info,
         }
