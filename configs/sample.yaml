@@ -2,7 +2,7 @@ checkpoint: null  # a run folder, a .ckpt file, an exported or outside model's f
 weights: auto  # ema, raw, or auto (ema if there is one)
 num_samples: 4  # for each prompt
 prompt: null  # taken word for word
-prompt_file: null  # a prompt on each line, or any file that data=text reads
+prompt_file: null  # a prompt on each line, or the column text, prompt or question of a JSON, CSV or Parquet file
 encoding: utf-8  # of prompt_file
 template: null  # text with gaps: "the {2} sat on {3}" asks for 2 tokens and then 3
 length: null  # tokens, the prompt's included; null is the model's window, and more slides it

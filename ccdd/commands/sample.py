@@ -11,8 +11,8 @@ from pydantic import PositiveInt
 from ccdd.commands.outputs import ModelOptions, output_folder, split_sampler
 from ccdd.common.errors import require
 from ccdd.common.options import validated
-from ccdd.common.storage import cache_root, write_text
-from ccdd.data.sources.build import make_source
+from ccdd.common.storage import write_text
+from ccdd.data.sources.prompts import read_prompts
 from ccdd.models.location import Location, locate
 from ccdd.sampling.settings import Sampler
 
@@ -43,12 +43,6 @@ class Settings(ModelOptions):
         for names in (("prompt", "prompt_file", "template"), ("template", "length", "new_tokens")):
             given = [name for name in names if getattr(self, name) is not None]
             require(len(given) <= 1, f"{' and '.join(given)} exclude each other. Give one.")
-
-
-def _read_prompts(path: str, encoding: str) -> list[str]:
-    """Through the readers of `data=text`, so a prompt file may be saved in any way that a corpus may."""
-    source = make_source({"kind": "text", "valid": path, "encoding": encoding})
-    return [record.text for record in source.corpus("valid", 1, cache_root()).records()]
 
 
 def _require_as_calibrated(probe: "SavedProbe", config: dict[str, Any], questions: list[str]) -> None:
@@ -129,7 +123,5 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         config["checkpoint"] is not None, "Say which model to sample from: checkpoint=<run folder, file or hub id>."
     )
     settings, folder = validated(Settings, split_sampler(config)[1]), output_folder(config, "sample")
-    prompts = (
-        settings.prompt if settings.prompt_file is None else _read_prompts(settings.prompt_file, settings.encoding)
-    )
+    prompts = settings.prompt if settings.prompt_file is None else read_prompts(settings.prompt_file, settings.encoding)
     _sample_into_folder(settings, config, folder, locate(settings.checkpoint), prompts)

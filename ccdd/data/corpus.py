@@ -81,8 +81,10 @@ class Source(ABC):
     kind: ClassVar[str]
     default_tokenizer: ClassVar[str | None] = None
 
-    def __post_init__(self) -> None:
-        self.streaming: bool = getattr(self, "streaming", False)
+    streaming = False  # not annotated, so that it is an option only of the sources that declare it
+
+    def __post_init__(self) -> None:  # noqa: B027
+        """The place to check options against each other."""
 
     @property
     def layout(self) -> Layout:

@@ -1,5 +1,6 @@
 """The Lightning DataModule."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ from ccdd.data.sources.shards import ShardedSource
 from ccdd.data.store import Split
 from ccdd.data.stream import Stream, merge_positions
 from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.data.tokenizers.unknown import unknown_tokens
 
 ENDLESS = 2**31 - 1
 VALIDATION_BATCH = 32
@@ -77,6 +79,8 @@ class TextDataModule(LightningDataModule):
         self.train: Split | None = self._text if isinstance(self._text, Split) else None
         self.valid: Split = prepare(source, "valid", tokenizer, seq_len, cache, workers)
         self.key: str = self._text.key
+        if warning := (self.train and unknown_tokens(self.train.info)) or unknown_tokens(self.valid.info):
+            logging.getLogger(__name__).warning(warning)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | Path, **_: Any) -> Self:  # type: ignore[override]
@@ -140,7 +144,10 @@ class TextDataModule(LightningDataModule):
         positions = [self._position] * self._ranks()[1]
         if len(positions) > 1:
             torch.distributed.all_gather_object(positions, self._position)
-        return {"position": merge_positions(positions)}
+        position = merge_positions(positions)
+        if isinstance(self._text, Stream):
+            self._text.note_skipped(position)  # only the first rank's log is shown
+        return {"position": position}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._position = state_dict.get("position")

@@ -9,6 +9,7 @@ from tokenizers import Encoding
 from ccdd.common.errors import require
 from ccdd.data.corpus import Layout, Record
 from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.data.tokenizers.windows import Tokens, encode_in_windows
 
 PASSAGE_CHARACTERS = 2**16  # the tokenizer needs some hundred bytes for each character it is given at once
 SEAM = re.compile(r"(?<=\S)[ \n](?=\S)")
@@ -33,11 +34,12 @@ class Passage(NamedTuple):
     text: str
     last: bool
     record: Record
+    tokens: Tokens | None = None  # if it was cut from a text without spaces, where it needs its neighbours to encode
 
 
 class Encoded(NamedTuple):
     passage: Passage
-    encoding: Encoding
+    encoding: Encoding | Tokens
     prompt: list[int] | None
 
 
@@ -50,11 +52,28 @@ def passages(records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Passag
             cut = seam.start()
             left, right = text[max(start, cut - 100) : cut], text[cut : cut + 100]
             if tokenizer.encode(left) + tokenizer.encode(right) == tokenizer.encode(left + right):
-                yield Passage(text[start:cut], False, record)
+                yield from _bounded(Passage(text[start:cut], False, record), tokenizer)
                 start, search = cut, cut + PASSAGE_CHARACTERS
             else:
                 search = cut + 1000
-        yield Passage(text[start:], True, record)
+        yield from _bounded(Passage(text[start:], True, record), tokenizer)
+
+
+def _bounded(passage: Passage, tokenizer: Tokenizer) -> Iterator[Passage]:
+    """The passage, or its parts if no space has made it short. A response stays whole."""
+    if len(passage.text) <= 2 * PASSAGE_CHARACTERS:
+        yield passage
+    elif passage.record.prompt is not None:
+        yield passage._replace(tokens=Tokens(_long_ids(passage.text, tokenizer), []))
+    else:
+        left = len(passage.text)
+        for text, tokens in encode_in_windows(passage.text, tokenizer, PASSAGE_CHARACTERS):
+            left -= len(text)
+            yield Passage(text, passage.last and not left, passage.record, tokens)
+
+
+def _long_ids(text: str, tokenizer: Tokenizer) -> list[int]:
+    return [token for _, tokens in encode_in_windows(text, tokenizer, PASSAGE_CHARACTERS) for token in tokens.numbers]
 
 
 def groups(items: Iterable[Passage]) -> Iterator[list[Passage]]:
@@ -72,13 +91,17 @@ def groups(items: Iterable[Passage]) -> Iterator[list[Passage]]:
 
 
 def encode(group: list[Passage], tokenizer: Tokenizer) -> list[Encoded]:
-    encodings = tokenizer.encode_batch([passage.text for passage in group])
-    asked = [passage.record.prompt for passage in group if passage.record.prompt is not None]
-    prompts = iter(tokenizer.encode_batch(asked) if asked else ())
+    encodings = tokenizer.encode_batch(["" if passage.tokens else passage.text for passage in group])
     return [
-        Encoded(passage, encoding, None if passage.record.prompt is None else next(prompts).ids)
+        Encoded(passage, passage.tokens or encoding, _prompt_ids(passage.record.prompt, tokenizer))
         for passage, encoding in zip(group, encodings, strict=True)
     ]
+
+
+def _prompt_ids(prompt: str | None, tokenizer: Tokenizer) -> list[int] | None:
+    if prompt is None:
+        return None
+    return tokenizer.encode(prompt) if len(prompt) <= 2 * PASSAGE_CHARACTERS else _long_ids(prompt, tokenizer)
 
 
 class Packer:
@@ -147,7 +170,7 @@ class Packer:
         require(
             self.skip_overlong,
             f"{record.place}: the prompt and response take {length} tokens, but seq_len is {self.seq_len}. "
-            "Raise seq_len, or drop such pairs with data.overlong=skip.",
+            "Raise seq_len. For data=text and hub data sets, data.overlong=skip drops such pairs instead.",
         )
         self.skipped += 1
         return False

@@ -5,6 +5,7 @@ epoch, and lane k of K reads entries k, k + K, k + 2K and so on. A lane depends 
 so any rank can run it, and a rank runs only the lanes that feed its slots.
 """
 
+from array import array
 from collections.abc import Generator, Iterator
 from itertools import count
 from pathlib import Path
@@ -34,6 +35,7 @@ class Stream:
     ) -> None:
         self.description = source.describe("train")
         self.shards = source.shards("train", cache)
+        self.skipped = source.skipped
         self.tokenizer = tokenizer
         self.seq_len = seq_len
         self.batch_size = batch_size
@@ -66,6 +68,7 @@ class Stream:
                 f"The stream cannot be resumed, because its '{name}' differs from the checkpoint's. "
                 "Restore the data settings, seed and batch_size, or start a new run.",
             )
+        self.note_skipped(position or {})
         slots = rank_slots(self.batch_size, rank, world_size)
         runs = {number: share(self.batch_size, number, self.lanes) for number in range(self.lanes)}
         runs = {number: run for number, run in runs.items() if run.start < slots.stop and slots.start < run.stop}
@@ -78,7 +81,13 @@ class Stream:
             batch.step_scored = batch.step_real = self.batch_size * self.seq_len
             states = {str(number): lane.state() for number, lane in lanes.items()}
             batch.position = {"step": step + 1, "order": order, "lanes": states}
+            if self.skipped.messages:
+                batch.position["bad_records"] = self.skipped.messages
             yield batch
+
+    def note_skipped(self, position: dict[str, Any]) -> None:
+        """Name and count the bad records that were skipped on the way to a position, by whichever rank."""
+        self.skipped.add(position.get("bad_records", ()))
 
     def sample(self, rows: int) -> Batch:
         """Rows from the start of as many shards as there are lanes."""
@@ -94,7 +103,8 @@ def merge_positions(positions: list[dict[str, Any]]) -> dict[str, Any]:
     if len({position["step"] for position in positions}) != 1:
         raise RuntimeError("The ranks are at different steps of the stream.")
     lanes = {number: state for position in positions for number, state in position["lanes"].items()}
-    return {**positions[0], "lanes": lanes}
+    skipped = list(dict.fromkeys(message for position in positions for message in position.get("bad_records", ())))
+    return {**positions[0], "lanes": lanes} | ({"bad_records": skipped} if skipped else {})
 
 
 def _batch(rows: list[Row], slots: range) -> Batch:
@@ -134,15 +144,14 @@ class Lane:
             "bytes": self.packer.text_bytes,
         }
         seed = f"{stream.seed} {self.entry} {self.record}"
-        rows = [
-            row
-            for group in groups(passages(self._block_records(), stream.tokenizer))
-            for item in encode(group, stream.tokenizer)
-            for row in self.packer.add(item)
-        ]
-        self.tokens = np.array([row.tokens for row in rows], dtype=np.int32)
-        self.text_bytes = [row.text_bytes for row in rows]
-        self.order = shuffled(0, len(rows), max(1, len(rows)), seed)
+        tokens = array("i")  # a long document makes a long block, and a list takes ten times the memory
+        self.text_bytes: list[int] = []
+        for group in groups(passages(self._block_records(), stream.tokenizer)):
+            for row in (row for item in encode(group, stream.tokenizer) for row in self.packer.add(item)):
+                tokens.extend(row.tokens)
+                self.text_bytes.append(row.text_bytes)
+        self.tokens = np.asarray(tokens).reshape(-1, stream.seq_len)
+        self.order = shuffled(0, len(self.tokens), max(1, len(self.tokens)), seed)
         self.taken = 0
 
     def _block_records(self) -> Iterator[Record]:

@@ -18,7 +18,7 @@ from ccdd.common.errors import UserError, require
 from ccdd.common.storage import set_aside, write_text
 from ccdd.data.corpus import Source
 from ccdd.data.prepare import prepare
-from ccdd.data.sources.build import make_source
+from ccdd.data.sources.build import as_stored, make_source
 from ccdd.data.store import Split
 from ccdd.models.location import Loading, Location
 from ccdd.models.model import LanguageModel
@@ -85,7 +85,7 @@ class Job:
 
     def data_of(self, model: LanguageModel) -> dict[str, Any]:
         require(self.data or "data" in model.config, NO_DATA.format(model.path))
-        return self.data or model.config["data"]
+        return self.data or as_stored(model.config["data"])
 
     def row_length(self, model: LanguageModel) -> int:
         window = model.spec.seq_len

@@ -10,6 +10,7 @@ from ccdd.common.errors import UserError
 from ccdd.common.registry import register
 from ccdd.data.loaders import evaluation_batches
 from ccdd.data.store import Split
+from ccdd.data.tokenizers.unknown import unknown_tokens
 from ccdd.encoders.base import Encoder
 from ccdd.encoders.build import restore_encoder
 from ccdd.evaluation.job import Job, Run
@@ -55,7 +56,10 @@ def _measure(job: Job, model: LanguageModel, settings: PerplexitySettings) -> Ru
     if spec.never_dropped_latent and "ppl_bound" in measures(spec):
         model.warn(f"{model.path} was trained with p_drop=0. ppl_bound holds, but it scores an untrained branch.")
     if not split.info["lossless"]:
-        model.warn(f"The tokenizer of {model.path} loses some of this text, so bits_per_byte is of what it keeps.")
+        lossy = (
+            f"The tokenizer of {model.path} loses some of this text, so ppl_bound and bits_per_byte are of the rest."
+        )
+        model.warn(unknown_tokens(split.info) or lossy)
     likelihoods = Likelihoods(spec, _encoder(job, model, settings), settings, job.seed).to(job.device)
     with model.autocast():
         for batch in tqdm(

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cache
 from random import Random
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+from ccdd.common.errors import require
 from ccdd.common.registry import lookup
+from ccdd.data.sources.build import with_options
 
 
 class Problem(NamedTuple):
@@ -15,7 +16,10 @@ class Problem(NamedTuple):
 
 
 class Puzzle(ABC):
-    """The rules of one puzzle. Only `normalise` and `grade` take a prompt that is not yet normalised."""
+    """The rules of one puzzle. Only `normalise` and `grade` take a prompt that is not yet normalised.
+
+    If a subclass is a dataclass, its fields are set by `data.options`.
+    """
 
     sizes: ClassVar[tuple[int, ...]]
     alphabet: ClassVar[str]  # every character of a normalised prompt or answer, at any size
@@ -54,6 +58,10 @@ class Puzzle(ABC):
         """Why a well-formed prompt has no answer, where that is quick to see."""
         return None
 
+    def shortest_answer(self, prompt: str) -> int:
+        """A number of characters that every correct answer has at least."""
+        return 1
+
     def grade(self, prompt: str, answer: str) -> bool:
         return self.solves(self.normalise(prompt), self.normalise_answer(answer))
 
@@ -73,6 +81,7 @@ def close_up(text: str, separators: str) -> str:
     return text
 
 
-@cache
-def load_puzzle(name: str) -> Puzzle:
-    return lookup("puzzle", name)()
+def load_puzzle(name: str, options: dict[str, Any] | None = None) -> Puzzle:
+    part = lookup("puzzle", name)
+    require(isinstance(part, type) and issubclass(part, Puzzle), f"The puzzle {name!r} must subclass ccdd.Puzzle.")
+    return with_options(part, options or {}, "data.options.", f"the puzzle {name}")

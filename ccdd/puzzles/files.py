@@ -1,16 +1,21 @@
-"""The problems in a file: JSON lines, a table, or a puzzle on each line."""
+"""The problems in a file: JSON lines, a table, a puzzle on each line, or a DIMACS formula."""
 
 import csv
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from ccdd.common.errors import UserError, require
-from ccdd.data.sources.lines import Lines, open_bytes
+from ccdd.data.sources.errors import ReadError, advising
+from ccdd.data.sources.files import find_files
+from ccdd.data.sources.lines import Lines, open_lines
 from ccdd.puzzles.base import Problem, Puzzle
+from ccdd.puzzles.dimacs import is_dimacs, read_formula
+from ccdd.puzzles.sat import Sat
 
 logger = logging.getLogger(__name__)
 
@@ -33,46 +38,75 @@ class Header(NamedTuple):
 BY_POSITION = Header(0, 1, 2, None)
 
 
-def read_problems(path: Path, rules: Puzzle, size: int, need_answers: bool) -> list[Problem]:
-    """Every problem, normalised and checked. The first that is malformed raises `UserError` with its line."""
-    problems: list[Problem] = []
-    header = BY_POSITION
-    with open_bytes(path) as file:
-        lines = Lines(file, path, "latin-1", LONGEST_LINE)  # puzzles are ASCII, so a title may be in any encoding
+def read_problems(location: str | Path, rules: Puzzle, size: int, need_answers: bool) -> list[Problem]:
+    """Every problem of a file, a folder or a glob, normalised and checked. The first that is malformed is refused.
+
+    Without `need_answers`, an answer that does not solve its problem is dropped, since the rules do the grading.
+    """
+    problems, wrong = [], []
+    for path in find_files([str(location)], "data.train" if need_answers else "data.test"):
+        # Puzzles are ASCII, so a title or another column may be in any encoding.
+        with advising({}), open_lines(path, "latin-1", LONGEST_LINE, prefer_utf8=True) as lines:
+            for prompt, answer in _texts(lines, rules, size, need_answers):
+                with _at(lines):
+                    problems.append(_checked(prompt, answer, rules, size, need_answers))
+                if answer.strip() and not problems[-1].answer:
+                    wrong.append(lines.place())
+    require(problems, f"{location} holds no puzzles. Give a file with one on each line.")
+    if wrong:
+        logger.warning("Ignored %d answers that do not solve their puzzles, the first at %s", len(wrong), wrong[0])
+    if missing := sum(not problem.answer for problem in problems):
+        logger.warning("%d of the %d puzzles in %s have no reference answer", missing, len(problems), location)
+    return problems
+
+
+@contextmanager
+def _at(lines: Lines) -> Iterator[None]:
+    """Put the current line before any error."""
+    try:
+        yield
+    except ReadError:
+        raise
+    except UserError as error:
+        raise UserError(f"{lines.place()}: {error}") from error
+
+
+def _texts(lines: Lines, rules: Puzzle, size: int, need_answers: bool) -> Iterator[tuple[str, str]]:
+    """Each prompt with its answer, as the file has them. A DIMACS formula has none, so for training it is solved."""
+    with _at(lines):
+        if is_dimacs(lines):
+            if not isinstance(rules, Sat):
+                raise UserError("This is a DIMACS formula. Use data=sat5, sat7 or sat9.")
+            prompt = read_formula(lines, size)
+            yield prompt, rules.solution(prompt) if need_answers else ""
+            return
+        header, started = BY_POSITION, False
         for line in lines:
+            if error := lines.take_error():
+                raise error
             if not line.strip().strip(',;|"\t '):
                 continue
-            try:
-                if line.lstrip().startswith(("{", "[")):
-                    texts = _json_texts(line)
-                elif WORD.search(line) and (found := _table_header(line)):
-                    header = found
-                    continue
-                elif not problems and header is BY_POSITION and _is_title(line, rules):
-                    logger.warning("%s is taken for a title and skipped: %r", lines.place(), line.strip()[:60])
-                    continue
-                else:
-                    texts = _row_texts(line.rstrip("\n"), header, rules)
-                problems.append(_checked(*texts, rules, size, need_answers))
-            except UserError as error:
-                raise UserError(f"{lines.place()}: {error}") from error
-    require(problems, f"{path} holds no puzzles. Give a file with one on each line.")
-    if missing := sum(not problem.answer for problem in problems):
-        logger.warning("%d of the %d puzzles in %s have no reference answer", missing, len(problems), path)
-    return problems
+            is_json = line.lstrip().startswith(("{", "["))
+            if not is_json and WORD.search(line) and (found := _table_header(line)):
+                header = found
+            elif not is_json and not started and header is BY_POSITION and _is_title(line, rules):
+                logger.warning("%s is taken for a title and skipped: %r", lines.place(), line.strip()[:60])
+            else:
+                started = True
+                yield _json_texts(line, need_answers) if is_json else _row_texts(line.rstrip("\n"), header, rules)
 
 
 def _checked(prompt: str, answer: str, rules: Puzzle, size: int, need_answer: bool) -> Problem:
     prompt, answer = rules.normalise(prompt), rules.normalise_answer(answer)
     found = rules.size_of(prompt)
     require(found == size, f"The puzzle has size {found}, but data.size is {size}. Choose the data of that size.")
-    if answer:
-        require(rules.solves(prompt, answer), "The answer does not solve the puzzle. Correct or remove the line.")
-    else:
-        require(not need_answer, "The puzzle has no answer, which training needs. Add it or remove the line.")
-        reason = rules.contradiction(prompt)
-        require(reason is None, f"The puzzle has no solution: {reason}. Correct or remove the line.")
-    return Problem(prompt, answer)
+    if answer and rules.solves(prompt, answer):
+        return Problem(prompt, answer)
+    require(not (need_answer and answer), "The answer does not solve the puzzle. Correct or remove the line.")
+    reason = rules.contradiction(prompt)
+    require(reason is None, f"The puzzle has no solution: {reason}. Correct or remove it.")
+    require(not need_answer, "The puzzle has no answer, which training needs. Add it or remove the line.")
+    return Problem(prompt, "")
 
 
 def _column(names: Sequence[str], wanted: Sequence[str]) -> int | None:
@@ -81,7 +115,7 @@ def _column(names: Sequence[str], wanted: Sequence[str]) -> int | None:
     return next((i for i, name in enumerate(plain) if name in wanted or name.removesuffix("s") in wanted), None)
 
 
-def _json_texts(line: str) -> tuple[str, str]:
+def _json_texts(line: str, need_answer: bool) -> tuple[str, str]:
     advice = 'Write one object on each line, like {"input": "...", "output": "..."}.'
     try:
         item = json.loads(line)
@@ -92,7 +126,8 @@ def _json_texts(line: str) -> tuple[str, str]:
     prompt, answer = _column(keys, PROMPT_NAMES), _column(keys, ANSWER_NAMES)
     if prompt is None:
         raise UserError(f"No key names the puzzle ({', '.join(PROMPT_NAMES)}). {advice}")
-    texts = values[prompt], "" if answer is None or values[answer] is None else values[answer]
+    given = "" if answer is None or values[answer] is None else values[answer]
+    texts = values[prompt], given if need_answer else str(given)
     require(all(isinstance(text, str) for text in texts), f"The puzzle and its answer must be strings. {advice}")
     return texts
 

@@ -74,10 +74,17 @@ class Sat(Puzzle):
     def identity(self, prompt: str) -> str:
         return "/".join(sorted(set(map(_sorted_clause, prompt.split("/")))))
 
-    def contradiction(self, prompt: str) -> str | None:
+    def solution(self, prompt: str) -> str:
+        """One satisfying assignment, or "" if there is none."""
         size = self.size_of(prompt)
         solutions = reduce(and_, (_satisfying(size, clause) for clause in prompt.split("/")))
-        return None if solutions else "no assignment satisfies the formula"
+        return ",".join(_assignments(size)[solutions.bit_length() - 1]) if solutions else ""
+
+    def contradiction(self, prompt: str) -> str | None:
+        return None if self.solution(prompt) else "no assignment satisfies the formula"
+
+    def shortest_answer(self, prompt: str) -> int:
+        return 2 * self.size_of(prompt) - 1
 
     def solves(self, prompt: str, answer: str) -> bool:
         variables, literals = LITERALS[self.size_of(prompt)], answer.split(",")

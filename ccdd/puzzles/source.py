@@ -1,30 +1,32 @@
 """A puzzle's problems, generated or read from files, as pairs of prompt and answer."""
 
-import inspect
 import logging
-import os
+import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from random import Random
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ccdd.common.errors import require
 from ccdd.common.registry import register
+from ccdd.common.storage import fingerprint
 from ccdd.data.caching import file_digest
 from ccdd.data.corpus import Corpus, Count, Layout, Record, Source, SplitName, Whole
+from ccdd.data.sources.files import absolute, find_files
 from ccdd.puzzles.base import Problem, Puzzle, load_puzzle
 from ccdd.puzzles.files import read_problems
 from ccdd.puzzles.splits import HeldOut, hold_out, take_distinct
 
+if TYPE_CHECKING:
+    from ccdd.data.tokenizers.tokenizer import Tokenizer
+
 logger = logging.getLogger(__name__)
 
 SAMPLE = 1_000  # generated problems that show how much of the training data the test's groups cover
-
-
-SHARED_MODULES = ("base", "files", "source", "splits")  # their code is part of a generated split's key
+SHARED_MODULES = ("base", "dimacs", "files", "source", "splits")  # their code is part of a split's cache key
 
 
 @register("source", "puzzle")
@@ -43,6 +45,7 @@ class PuzzleSource(Source):
     test: str | None = None
     test_size: Count = 1_000
     seed: Whole = 0
+    options: dict[str, Any] = field(default_factory=dict)  # the fields of a plug-in's puzzle
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,16 +56,19 @@ class PuzzleSource(Source):
         for key in ("train", "test"):
             if (path := getattr(self, key)) is not None:
                 require(path, f"data.{key} is an empty path. Give a file, or null to generate problems.")
-                setattr(self, key, os.path.abspath(os.path.expanduser(path)))
+                setattr(self, key, absolute(path))
         require(self.train or self.train_size, "data.train_size is null. Give a number, or a file as data.train.")
 
     @property
     def layout(self) -> Layout:
         return "pairs"
 
-    @property
+    @cached_property
     def rules(self) -> Puzzle:
-        return load_puzzle(self.puzzle)
+        return load_puzzle(self.puzzle, self.options)
+
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key, value in super().settings().items() if key != "options" or value}
 
     def problems(self, split: Literal["train", "valid", "test"]) -> list[Problem]:
         require(split in ("train", "valid", "test"), f"There is no split {split!r}. Choose from train, valid, test.")
@@ -74,6 +80,17 @@ class PuzzleSource(Source):
         trained = {rules.identity(problem.prompt) for problem in self._train}
         return [rules.identity(rules.normalise(problem.prompt)) in trained for problem in problems]
 
+    def require_room(self, problems: Iterable[Problem], tokenizer: "Tokenizer", seq_len: int) -> None:
+        """Refuse a problem that a model with this window could only get wrong."""
+        for number, problem in enumerate(problems, 1):
+            prompt = len(tokenizer.encode(problem.prompt))
+            answer = self.rules.shortest_answer(problem.prompt) if tokenizer.name == "chars" else 1
+            require(
+                prompt + 1 + answer <= seq_len,
+                f"Problem {number} of {self.test or self.puzzle} takes {prompt} tokens and its answer at least "
+                f"{answer}, but the model reads {seq_len} in all.\nLeave it out, or train with a larger seq_len.",
+            )
+
     def corpus(self, split: SplitName, seq_len: int, cache: Path) -> Corpus:
         description = self.train or f"{self.puzzle}{self.size}"
 
@@ -81,10 +98,17 @@ class PuzzleSource(Source):
             for number, problem in enumerate(self.problems(split)):
                 yield Record(problem.answer, problem.prompt, f"{description}, {split} problem {number + 1}", number)
 
-        files = {key: file_digest(Path(path), cache) for key in ("train", "test") if (path := getattr(self, key))}
+        files = {
+            key: [file_digest(file, cache) for file in find_files([path], f"data.{key}")]
+            for key in ("train", "test")
+            if (path := getattr(self, key))
+        }
         # With the code in the key, an edited generator never meets the rows that it used to give.
-        code = [Path(inspect.getfile(type(self.rules))), *(Path(__file__).with_stem(name) for name in SHARED_MODULES)]
-        return Corpus(description, [self.settings() | files, split, [file_digest(f, cache) for f in code]], records)
+        code = [file_digest(Path(__file__).with_stem(name), cache) for name in SHARED_MODULES]
+        own = Path(getattr(sys.modules.get(type(self.rules).__module__), "__file__", None) or "")
+        # A puzzle from a notebook has no file, so it is known by the problems that it gives.
+        code.append(file_digest(own, cache) if own.is_file() else fingerprint(self.problems(split)))
+        return Corpus(description, [self.settings() | files, split, code], records)
 
     def tokenizer_corpus(self, seq_len: int, cache: Path) -> Corpus:
         """The whole alphabet, so that no test file holds an unknown character."""
@@ -100,7 +124,7 @@ class PuzzleSource(Source):
     @cached_property
     def _test(self) -> list[Problem]:
         if self.test:
-            return read_problems(Path(self.test), self.rules, self.size, need_answers=False)
+            return read_problems(self.test, self.rules, self.size, need_answers=False)
         draws = self.rules.generate_test(self.size, self._random("test"))
         return take_distinct(draws, self.test_size, HeldOut(self.rules), "data.test_size")
 
@@ -111,7 +135,7 @@ class PuzzleSource(Source):
     @cached_property
     def _file_rows(self) -> list[Problem]:
         """Those of the training file that the test split leaves."""
-        rows = read_problems(Path(str(self.train)), self.rules, self.size, need_answers=True)
+        rows = read_problems(str(self.train), self.rules, self.size, need_answers=True)
         held_out = hold_out(self.rules, self._test, rows)
         kept = [problem for problem in rows if problem not in held_out]
         if len(kept) < len(rows):

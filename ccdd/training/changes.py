@@ -18,6 +18,7 @@ FREE = (
     *("max_steps", "micro_batch_size", "log_every", "validate_every", "checkpoint_every", "milestone_every"),
     *("probe", "icl", "plugins", "callbacks"),
     *("validation", "sampler", "trainer", "logger", "cache_dir", "workers", "encoder.cache", "optimizer.max_skips"),
+    *("data.bad_records", "data.max_bad_records", "data.reading"),  # the data's key shows whether they change the text
 )
 TUNABLE = ("optimizer", "loss", "p_r", "p_drop", "p_prompt", "ema", "model.dropout")
 OPTIMIZER_KIND = ("optimizer.name", "optimizer._target_")  # another optimizer cannot use the stored state

@@ -11,6 +11,8 @@ prompt_column: null  # with response_column, trains on pairs and leaves the prom
 response_column: null  # the scored half of a pair
 overlong: refuse  # a pair that exceeds seq_len: refuse, or skip and count it
 max_record_bytes: 16777216  # a longer record is refused
+bad_records: refuse  # a record that cannot be read: refuse, or skip and name it; may be changed on resuming
+max_bad_records: 100  # the most that are skipped
 streaming: false  # read the training text as it is needed, and store none of it
 lanes: 16  # streaming: files read side by side
 streaming_valid_documents: 1000000  # streaming: the most validation documents that are stored

@@ -40,7 +40,7 @@ def test_each_config_lists_every_option_and_round_trips(name):
         ({"kind": "text", "holdout": 0}, "data.holdout cannot be 0"),
         ({"kind": "text", "train": {"a": 1}}, "data.train cannot be"),
         ({"kind": "text", "train": ""}, "data.train holds an empty path"),
-        ({"kind": "text", "encoding": "klingon"}, "data.encoding=klingon"),
+        ({"kind": "text", "encoding": "klingon"}, "'klingon' is unknown.*data.encoding"),
         ({"kind": "text", "overlong": "cut"}, "'refuse' or 'skip'"),
         ({"kind": "text", "delimiter": "::"}, "data.delimiter"),
         ({"kind": "text", "prompt_column": "q"}, "data.response_column"),

@@ -1,7 +1,7 @@
 """From the settings of a `configs/data` file to a source."""
 
-from dataclasses import fields
-from typing import Any
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -9,18 +9,36 @@ from ccdd.common.errors import UserError, require
 from ccdd.common.registry import lookup
 from ccdd.data.corpus import Source
 
+Part = TypeVar("Part")
 
-def make_source(settings: dict[str, Any]) -> Source:
-    """Check the settings and build their source. Reads no data."""
-    values = dict(settings)
-    kind = values.pop("kind", None)
-    source = lookup("source", kind, "data.kind")
-    known = sorted(field.name for field in fields(source))
+
+def with_options(part: type[Part], values: dict[str, Any], prefix: str, name: str) -> Part:
+    """An instance of a class whose dataclass fields, if it has any, are its options."""
+    known = sorted(field.name for field in fields(part)) if is_dataclass(part) else []
     for key in values:
-        require(key in known, f"data.{key} is not an option of {kind} data, which has: {', '.join(known) or 'none'}.")
+        require(key in known, f"{prefix}{key} is not an option of {name}, which has: {', '.join(known) or 'none'}.")
     try:
-        return TypeAdapter(source).validate_python(values)
+        return TypeAdapter(part).validate_python(values) if is_dataclass(part) else part()
     except ValidationError as error:
         problem = error.errors()[0]
-        key, reason = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
-        raise UserError(f"data.{key} cannot be {values.get(key)!r}. {reason}.") from error
+        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        require(problem["loc"], f"The options of {name} are refused. {reason}.")
+        key = str(problem["loc"][0])
+        require(key in values, f"{prefix}{key} is missing, and {name} needs it. Add +{prefix}{key}=VALUE.")
+        raise UserError(f"{prefix}{key} cannot be {values[key]!r}. {reason}.") from error
+
+
+def make_source(settings: dict[str, Any]) -> Source:
+    """Check the settings and build their source. Reads no data, and imports neither torch nor Hugging Face's code."""
+    values = dict(settings)
+    kind = values.pop("kind", None)
+    part = lookup("source", kind, "data.kind")
+    require(isinstance(part, type) and issubclass(part, Source), f"The source {kind!r} must subclass ccdd.Source.")
+    source: Source = with_options(part, values, "data.", f"{kind} data")
+    vars(source)["kind"] = kind  # a plug-in names itself once, where it registers
+    return source
+
+
+def as_stored(settings: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's data settings. The first release did not record the version of its reading rules."""
+    return settings | {"reading": settings.get("reading", 1)} if settings.get("kind") == "text" else settings

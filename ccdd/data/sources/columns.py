@@ -4,9 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ccdd.common.errors import UserError, require
 from ccdd.data.corpus import Anchor, Record
-from ccdd.data.sources.lines import too_long
+from ccdd.data.sources.errors import BadRecord, ReadError, too_long
+
+
+def matching(name: str, available: Sequence[str]) -> list[int]:
+    """The columns of that name. Case and outer spaces count only if they tell two apart."""
+    exact = [i for i, have in enumerate(available) if have == name]
+    return exact or [i for i, have in enumerate(available) if have.strip().lower() == name.lower()]
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:20]) or "none"
 
 
 @dataclass(frozen=True)
@@ -16,43 +25,48 @@ class Columns:
     names: dict[str, str]  # option to column
     max_record_bytes: int
 
-    def find(self, available: Sequence[str], place: str, hint: str = "") -> list[int]:
-        """Where each is among `available`. Case and outer spaces count only if they tell two apart."""
+    def find(self, available: Sequence[str], place: str) -> list[int]:
+        """Where each is among `available`."""
         found = []
         for option, name in self.names.items():
-            matches = [i for i, have in enumerate(available) if have == name]
-            matches = matches or [i for i, have in enumerate(available) if have.strip().lower() == name.lower()]
+            matches = matching(name, available)
             if not matches:
-                listed = ", ".join(repr(have[:40]) for have in available[:20]) or "none"
-                raise UserError(f"{place} has no column {name!r}. It has: {listed}. Set data.{option} to one.{hint}")
+                cause = f"{place} has no column {name!r}. It has: {listed(available)}. Give one of them that name."
+                raise ReadError(cause, **{option: " to one of them"})
             if len(matches) > 1:
-                raise UserError(f"{place} has {len(matches)} columns named {name!r}. Rename all but one.")
+                raise ReadError(f"{place} has {len(matches)} columns named {name!r}. Rename all but one.")
             found += matches
         return found
 
-    def record(self, values: Sequence[Any], place: str, number: int, anchor: Anchor) -> Record | None:
-        """None for a blank row. A document loses its final line breaks, which the end-of-text token stands for."""
-        texts = [value if type(value) is str else self._text(value, i, place) for i, value in enumerate(values)]
-        whole = "".join(texts)
-        if not whole.strip():
-            return None
+    def record(self, values: Sequence[Any], place: str, number: int, anchor: Anchor) -> Record | BadRecord | None:
+        """None for a blank row."""
         try:
-            size = len(whole.encode())
-        except UnicodeEncodeError as error:
-            raise UserError(f"{place} holds half of a surrogate pair, which is not text. Repair or drop it.") from error
-        if size > self.max_record_bytes:
-            raise too_long(place, self.max_record_bytes)
-        if len(texts) == 1:
-            return Record(whole.rstrip("\r\n"), None, place, number, anchor)
-        require(texts[1].strip(), f"{place} has a prompt but no response. Fill it in, or drop the row.")
-        return Record(texts[1], texts[0], place, number, anchor)
+            texts = [value if type(value) is str else self._text(value, i, place) for i, value in enumerate(values)]
+            whole = "".join(texts)
+            if not whole.strip():
+                return None
+            if len(whole.encode()) > self.max_record_bytes:
+                raise too_long(place, self.max_record_bytes)
+            if len(texts) == 1:
+                return Record(self.document(whole), None, place, number, anchor)
+            if not texts[1].strip():
+                raise ReadError(f"{place} has a prompt but no response. Fill it in, or drop the row.")
+            return Record(texts[1], texts[0], place, number, anchor)
+        except UnicodeEncodeError:
+            cause = f"{place} holds half of a surrogate pair, which is not text. Repair or drop it."
+            return BadRecord(ReadError(cause), number)
+        except ReadError as error:
+            return BadRecord(error, number)
+
+    def document(self, text: str) -> str:
+        """A document loses its final line breaks, which the end-of-text token stands for."""
+        return text.rstrip("\r\n")
 
     def _text(self, value: Any, index: int, place: str) -> str:
         if value is None:
             return ""
-        option, name = list(self.names.items())[index]
-        require(
-            type(value) is int,
-            f"{place}: column {name!r} holds a {type(value).__name__}, not text. Set data.{option} to a text column.",
-        )
+        if type(value) is not int:
+            option, name = list(self.names.items())[index]
+            cause = f"{place}: column {name!r} holds a {type(value).__name__}, not text. Put the text there."
+            raise ReadError(cause, **{option: " to a text column"})
         return str(value)

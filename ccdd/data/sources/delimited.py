@@ -3,92 +3,167 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import chain
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, islice
 
-from ccdd.common.errors import UserError
 from ccdd.data.corpus import Anchor, Record
-from ccdd.data.sources.columns import Columns
+from ccdd.data.sources.columns import Columns, matching
+from ccdd.data.sources.errors import BadRecord, ReadError
 from ccdd.data.sources.lines import Lines
 
 DELIMITERS = ",;\t|"
+AS_TYPED = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "pipe"}  # names that need no quotes in a command
+ROWS_COMPARED = 20
 ESCAPED_FIELD = re.compile(r'"[^"]*(""[^"]*)+"')
-HEADER_HINT = " The first row must name the columns; if it does not, set data.header=false and count them from 1."
+QUOTES = "=true if quotes enclose fields, and to false if they are part of the text"
 
 
-def _guess_delimiter(header: str, usual: str, columns: Columns) -> str:
+@dataclass(frozen=True)
+class Dialect:
+    usual: str  # the delimiter that the file's suffix suggests
+    delimiter: str | None
+    quotes: bool | None
+    header: bool
+    asks: bool  # whether to stop at the ambiguous files that the first release read one way without a word
+
+
+def _header_delimiter(header: str, usual: str, columns: Columns) -> str:
     """The one under which the header names our columns, else the one that gives it the most."""
 
-    def merit(delimiter: str) -> tuple[bool, int]:
-        names = [name.strip().strip('"').lower() for name in header.split(delimiter)]
-        return all(name.lower() in names for name in columns.names.values()), len(names)
+    def merit(delimiter: str) -> tuple[int, int]:
+        names = [name.strip().strip('"') for name in header.split(delimiter)]
+        return sum(bool(matching(name, names)) for name in columns.names.values()), len(names)
 
     return max(usual + DELIMITERS, key=merit)
 
 
-def read_delimited(
-    lines: Lines, columns: Columns, start: Anchor, usual: str, delimiter: str | None, quotes: bool | None, header: bool
-) -> Iterator[Record]:
-    """`usual` is the delimiter that the file's suffix suggests. What is None is worked out from the first row."""
+def _require_one_delimiter(lines: Lines, usual: str) -> None:
+    """Without a header, only the user can say whether a character that is in every row separates its fields."""
+
+    def splits_evenly(delimiter: str) -> bool:
+        with suppress(csv.Error):
+            quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+            rows = csv.reader(filter(str.strip, lines.opening), delimiter=delimiter, quoting=quoting, strict=True)
+            widths = {len(row) for row in islice(rows, ROWS_COMPARED)}
+            return len(widths) == 1 and widths != {1}
+        return False
+
+    possible = [delimiter for delimiter in "\t;|," if splits_evenly(delimiter)]
+    if possible and possible[0] != usual:
+        found, suggested = (AS_TYPED[delimiter] for delimiter in (possible[0], usual))
+        raise ReadError(
+            f"{lines.path} has no header, so it is unclear whether {possible[0]!r} or {usual!r} separates its fields. "
+            "Give it a header.",
+            delimiter=f"={found} (or {suggested})",
+        )
+
+
+def _may_be_quoted(row: list[str], values: list[str], first_row: bool, asks: bool) -> bool:
+    """Whether a spreadsheet or pandas would have written this row of a file whose quotes are taken as text."""
+    opened = [value.replace('""', "") for value in values if value.startswith('"')]
+    spans_lines = len(row) == 1 and any(value.count('"') == 1 for value in opened)  # else the widths would differ
+    all_enclosed = first_row and any(value.count('"') == 2 and value.endswith('"') for value in opened)
+    return any(map(ESCAPED_FIELD.fullmatch, values)) or (asks and (spans_lines or all_enclosed))
+
+
+class _Rows:
+    """The rows of a table, each with the line on which it begins."""
+
+    def __init__(self, lines: Lines, first: str, delimiter: str, quoted: bool, spaced: bool) -> None:
+        self.lines = lines
+        self.begins = lines.line
+        self.swallowed = range(0)  # the further lines of a row that never ended, which may have been good rows
+        self._waiting = [first]
+        self._size = 0
+        csv.field_size_limit(max(csv.field_size_limit(), min(lines.limit, 2**31 - 1)))
+        self._reader = csv.reader(
+            iter(self._next_line, None),  # unlike a generator, this goes on after an error
+            delimiter=delimiter,
+            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            skipinitialspace=spaced,
+            strict=True,
+        )
+
+    def _next_line(self) -> str:
+        line = self._waiting.pop() if self._waiting else next(self.lines)
+        self._size += len(line)
+        if self._size > self.lines.limit + 1:
+            raise csv.Error
+        return line
+
+    def read(self) -> list[str] | ReadError | None:
+        """None at the end of the file."""
+        self.begins, self._size = self.lines.line + 1 - len(self._waiting), 0
+        self.swallowed = range(0)
+        try:
+            row = next(self._reader, None)
+        except csv.Error as error:
+            self.swallowed = range(self.begins + 1, self.lines.line + 1)
+            place, limit = self.lines.place(self.begins), self.lines.limit
+            if self._size > limit + 1:
+                cause = f"{place}: the row is longer than {limit} bytes. Look for a quote that is never closed."
+                return self.lines.take_error() or ReadError(cause, max_record_bytes=" higher")
+            cause = f"{place} is not a valid row: {error}. Close its quotes, and double those inside a field."
+            return self.lines.take_error() or ReadError(cause, quotes="=false if quotes are part of the text")
+        return self.lines.take_error() or row
+
+
+def read_delimited(lines: Lines, columns: Columns, start: Anchor, dialect: Dialect) -> Iterator[Record | BadRecord]:
+    """What `dialect` leaves as None is worked out from the first row."""
+    usual, delimiter, quotes, header = dialect.usual, dialect.delimiter, dialect.quotes, dialect.header
     first = next((line for line in lines if line.strip(DELIMITERS + " \n")), "")
     if declared := re.fullmatch(r'"?sep=(.)"?\n', first):  # Excel's way to name the delimiter
         first, delimiter = next(lines, ""), delimiter or declared[1]
     if not first.strip():
         return
-    delimiter = delimiter or (_guess_delimiter(first, usual, columns) if header else usual)
+    if delimiter is None and not header and dialect.asks:
+        _require_one_delimiter(lines, usual)
+    delimiter = delimiter or (_header_delimiter(first, usual, columns) if header else usual)
     quoted = quotes if quotes is not None else usual != "\t" or delimiter != "\t" or (header and '"' in first)
     later_names = first.split(delimiter)[1:]
-    size, begins = 0, lines.line
+    spaced = header and bool(later_names) and all(name.startswith(" ") for name in later_names)
+    rows = _Rows(lines, first, delimiter, quoted, spaced)
+    top = rows.read()
+    if not isinstance(top, list):
+        raise top or AssertionError("The first line is not blank.")
+    wanted = _wanted(top, columns, lines, header)
 
-    def bounded() -> Iterator[str]:
-        nonlocal size
-        for line in chain([first], lines):
-            size += len(line)
-            if size > lines.limit + 1:
-                raise UserError(
-                    f"{lines.place(begins)}: the row is longer than data.max_record_bytes={lines.limit}. "
-                    "Look for a quote that is never closed, or raise that limit."
-                )
-            yield line
+    lines.seek(start)
+    anchor = start
+    for number in count(start.number):
+        row = top if number == 0 and not header else rows.read()
+        if row is None:
+            return
+        place = lines.place(rows.begins)
+        if isinstance(row, ReadError):
+            yield BadRecord(row, number)
+            for line in rows.swallowed:
+                yield BadRecord(ReadError(f"{lines.place(line)} is part of the bad row of line {rows.begins}."), number)
+        elif not any(cell.strip() for cell in row) or (header and len(top) > 1 and row == top):
+            pass  # blank, or the header again where files were joined end to end
+        elif len(row) != len(top):
+            cause = (
+                f"{place} has {len(row)} fields, but the first row has {len(top)}. "
+                f"Put quotes around fields that hold {delimiter!r} or a line break."
+            )
+            advice = {"delimiter": " to the character between fields"} | ({} if quoted else {"quotes": "=true"})
+            yield BadRecord(ReadError(cause, **advice), number)
+        else:
+            values = [row[index] for index in wanted]
+            if quotes is None and not quoted and _may_be_quoted(row, values, row is top, dialect.asks):
+                cause = f"{place} has a field in quotes, which may or may not be text. Save the table as CSV."
+                yield BadRecord(ReadError(cause, quotes=QUOTES), number)
+            elif record := columns.record(values, place, number, anchor):
+                yield record
+        anchor = lines.anchor(number + 1)
 
-    csv.field_size_limit(max(csv.field_size_limit(), min(lines.limit, 2**31 - 1)))
-    rows = csv.reader(
-        bounded(),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=header and bool(later_names) and all(name.startswith(" ") for name in later_names),
-        strict=True,
-    )
+
+def _wanted(top: list[str], columns: Columns, lines: Lines, header: bool) -> list[int]:
     try:
-        top = next(rows)
-        names = top if header else [str(number + 1) for number in range(len(top))]
-        hint = HEADER_HINT if header else f" If {delimiter!r} does not separate them, set data.delimiter."
-        wanted = columns.find(names, str(lines.path), hint)
-        lines.seek(start)
-        number, anchor = start.number, start
-        if header or start.offset:
-            size, begins = 0, lines.line + 1
-        for row in rows if header or start.offset else chain([top], rows):
-            place = lines.place(begins)
-            repeats_header = header and len(top) > 1 and row == top  # files joined end to end
-            if any(cell.strip() for cell in row) and not repeats_header:
-                if len(row) != len(top):
-                    raise UserError(
-                        f"{place} has {len(row)} fields, but the first row has {len(top)}. Put quotes around fields "
-                        f"that hold {delimiter!r} or a line break, or set data.delimiter or data.quotes."
-                    )
-                values = [row[index] for index in wanted]
-                if quotes is None and not quoted and any(map(ESCAPED_FIELD.fullmatch, values)):
-                    raise UserError(
-                        f'{place} has a field in quotes with "" inside, as spreadsheets write. Set data.quotes=true '
-                        "if quotes enclose fields, or data.quotes=false if they are part of the text."
-                    )
-                if record := columns.record(values, place, number, anchor):
-                    yield record
-            number += 1
-            anchor = lines.anchor(number)
-            size, begins = 0, lines.line + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{lines.place(begins)} is not a valid row: {error}. Close its quotes and double those inside a field, "
-            "or set data.quotes=false if quotes are part of the text."
-        ) from error
+        return columns.find(top if header else [str(number + 1) for number in range(len(top))], str(lines.path))
+    except ReadError as error:
+        if not header:
+            raise ReadError(error.cause, **error.options, delimiter=" to the character between fields") from error
+        cause = f"{error.cause} The first row must name the columns."
+        raise ReadError(cause, **error.options, header="=false if none does, and count them from 1") from error

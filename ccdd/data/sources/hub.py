@@ -19,6 +19,7 @@ from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint, write_text
 from ccdd.data.caching import file_digest, locked, read_json
 from ccdd.data.corpus import Anchor, Record, SplitName
+from ccdd.data.sources.errors import BadRecord
 from ccdd.data.sources.readers import read_parquet
 from ccdd.data.sources.shards import Shard, ShardedSource
 
@@ -139,14 +140,14 @@ class HubSource(ShardedSource):
     def _is_of_commit(self, listing: Listing | None) -> bool:
         return listing is not None and (self.commit is None or any(self.commit in file[1] for file in listing["files"]))
 
-    def _read_parquet(self, url: str, start: Anchor) -> Iterator[Record]:
+    def _read_parquet(self, url: str, start: Anchor) -> Iterator[Record | BadRecord]:
         """Read directly, because a row group is a place to resume from."""
         from datasets.utils.file_utils import xopen  # adds the user's token, and retries
 
         with self._reading(url), xopen(url, "rb") as file:
             yield from read_parquet(file, url, self.columns, start)
 
-    def _read_part(self, split: str, part: int, start: Anchor) -> Iterator[Record]:
+    def _read_part(self, split: str, part: int, start: Anchor) -> Iterator[Record | BadRecord]:
         """Any other format. Its only anchor is the start of the part."""
         where = f"{self.name}, split {split}, part {part + 1}"
         with self._reading(where):

@@ -1,110 +1,128 @@
 """The lines of a text file, whatever its compression, encoding and line endings."""
 
 import codecs
-import gzip
 import io
-import logging
-import re
-import zlib
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
-from ccdd.common.errors import UserError, first_line
+from xopen import xopen
+
 from ccdd.data.corpus import Anchor
-
-logger = logging.getLogger(__name__)
+from ccdd.data.sources.errors import ReadError, too_long, unreadable, warn_once
 
 HEAD_BYTES = 2**18
 ANCHOR_CHARACTERS = 2**16
-MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-CONTROL = re.compile("[\x00-\x07\x0e-\x19\x1c-\x1f]")
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+UNICODE = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")  # UTF-32's mark starts with UTF-16's
+BINARY = "holds binary data, not text. Give txt, jsonl, csv, tsv or parquet files, plain or compressed."
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """The file's content, unzipped if it is gzipped."""
-    try:
-        with path.open("rb") as file:
-            zipped = file.read(2) == b"\x1f\x8b"
-            file.seek(0)
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if zipped else file
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path} is a damaged or cut-off gzip file ({first_line(error)}). Copy it again.") from error
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {first_line(error)}. Check the path and its permissions.") from error
-
-
-def too_long(place: str, limit: int) -> UserError:
-    return UserError(
-        f"{place}: the record is longer than data.max_record_bytes={limit}. "
-        "Break it into shorter documents, or raise that limit."
-    )
-
-
-def _binary(place: str) -> UserError:
-    return UserError(
-        f"{place} holds binary data, not text. Give txt, jsonl, csv, tsv or parquet files, plain or gzipped."
-    )
-
-
-def _detect_encoding(head: bytes, chosen: str, path: Path) -> str:
-    """What the file itself shows, else the chosen encoding."""
-    for mark, encoding in MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    chosen = codecs.lookup(chosen).name
-    if chosen in ("utf-16", "utf-32"):
-        return f"{chosen}-le"
-    if chosen != "utf-8" and not head.isascii() and b"\0" not in head:
+def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], bool]]:
+    """The file's content, and whether it is being decompressed."""
+    with ExitStack() as stack:
         try:
-            codecs.getincrementaldecoder("utf-8")().decode(head, final=len(head) < HEAD_BYTES)
-        except UnicodeDecodeError:
-            return chosen
-        logger.info("Reading %s as UTF-8, which it is, and not as %s", path, chosen)
-        return "utf-8"
-    return chosen
+            # Given a file without a name, xopen goes by the content: a download is often unpacked and not renamed.
+            # It does not know the frame that pzstd puts first.
+            stored = stack.enter_context(open(os.open(path, os.O_RDONLY), "rb"))
+            file = stack.enter_context(xopen(stored, "rb", threads=0, format="zst" if path.suffix == ".zst" else None))
+        except OSError as error:
+            raise unreadable(path, error) from error
+        yield file, file is not stored
+
+
+def _codec(head: bytes, named: str) -> str:
+    """The byte-order mark's, else the named one. An anchor cannot hold a byte order, so the codec has to."""
+    named = codecs.lookup(named).name
+    if marked := next((codec for codec in UNICODE if head.startswith("\ufeff".encode(codec))), None):
+        return marked
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50 and not named.startswith("utf-16-"):
+        return "utf-16-le" if odd > even else "utf-16-be"  # no other text has a zero in every second byte
+    return f"{named}-le" if named in ("utf-16", "utf-32") else named
+
+
+def _is_also_utf8(head: bytes, codec: str) -> bool:
+    with suppress(UnicodeDecodeError):
+        codecs.utf_8_decode(head, "strict", len(head) < HEAD_BYTES)
+        return codec not in UNICODE and not head.isascii() and b"\0" not in head
+    return False
+
+
+@contextmanager
+def open_lines(path: Path, encoding: str, limit: int, prefer_utf8: bool = False) -> Iterator["Lines"]:
+    """With `prefer_utf8`, a file that is valid UTF-8 is read as that, whatever `encoding` says."""
+    with open_bytes(path) as (file, _):
+        try:
+            head = file.read(HEAD_BYTES)
+        except Exception as error:  # the decompressors' errors share no base class
+            raise unreadable(path, error) from error
+    if head.startswith(b"%PDF-"):
+        raise ReadError(f"{path} {BINARY}")
+    codec = _codec(head, encoding)
+    if _is_also_utf8(head, codec):
+        if prefer_utf8:
+            codec = "utf-8"
+        else:
+            warn_once(f"{path} is read as {encoding}, but is valid UTF-8 too. If it is UTF-8, name that encoding.")
+    with open_bytes(path) as (file, compressed):
+        yield Lines(file, path, codec, limit, head, compressed)
 
 
 class Lines:
-    """Lines with "\\n" for any of LF, CRLF and CR. Never reads much more than `limit` bytes of one line."""
+    """Lines with "\\n" for any of LF, CRLF and CR. Never holds much more than `limit` bytes of one line.
 
-    def __init__(self, file: IO[bytes], path: Path, encoding: str, limit: int) -> None:
-        head = file.read(HEAD_BYTES)
-        file.seek(0)
+    A line that is too long or is not text is given all the same, and `take_error` then says what is wrong with it.
+    """
+
+    def __init__(
+        self, file: IO[bytes], path: Path, codec: str, limit: int, head: bytes = b"", compressed: bool = False
+    ) -> None:
         self.path = path
         self.limit = limit
-        self.encoding = _detect_encoding(head, encoding, path)
-        sample = head.decode(self.encoding, errors="replace")
-        if head.startswith(b"%PDF-") or len(CONTROL.findall(sample)) > len(sample) / 50 + 2 or "\0" in sample:
-            raise _binary(str(path))
         self.line = 0
+        self._head = head
+        self._compressed = compressed
         # Undecodable bytes become surrogates, so that the message can name their line.
-        self._file = io.TextIOWrapper(file, encoding=self.encoding, errors="surrogateescape", newline=None)
+        self._file = io.TextIOWrapper(file, encoding=codec, errors="surrogateescape", newline=None)
         self._anchor = Anchor()
         self._since_anchor = 0
+        self._error: ReadError | None = None
+        self._inside_long_line = False
+
+    @cached_property
+    def opening(self) -> list[str]:
+        """The whole lines in the file's first `HEAD_BYTES`."""
+        text = self._head.decode(self._file.encoding, errors="replace").lstrip("\ufeff")
+        lines = io.StringIO(text, newline=None).readlines()
+        return lines if len(self._head) < HEAD_BYTES else lines[:-1]
 
     def place(self, line: int | None = None) -> str:
         return f"{self.path}, line {line or self.line}"
 
+    def take_error(self) -> ReadError | None:
+        """The first fault in the lines since the last call."""
+        error, self._error = self._error, None
+        return error
+
     def seek(self, anchor: Anchor) -> None:
-        if anchor.offset:
+        """A compressed file is read up to there, so that damage ends it at the same line from any anchor."""
+        if not anchor.offset:
+            return
+        if self._compressed:
+            while self.line < anchor.line and next(self, None) is not None:
+                pass
+        else:
             self._file.seek(anchor.offset)
-            self.line, self._anchor, self._since_anchor = anchor.line, anchor, 0
+        self.line, self._anchor, self._since_anchor, self._error = anchor.line, anchor, 0, None
 
     def anchor(self, number: int) -> Anchor:
         """A recent anchor. Call it between records, with the number of the next."""
-        if self._since_anchor >= ANCHOR_CHARACTERS:
+        if self._since_anchor >= ANCHOR_CHARACTERS and not self._inside_long_line:
             self._anchor, self._since_anchor = Anchor(self._file.tell(), self.line, number), 0
         return self._anchor
 
@@ -112,22 +130,39 @@ class Lines:
         return self
 
     def __next__(self) -> str:
-        self.line += 1
-        try:
-            raw = self._file.readline(self.limit + 2)
-            line = raw.lstrip("\ufeff")  # also where files were joined end to end
-            size = len(line.encode()) - line.endswith("\n")
-        except UnicodeError as error:
-            raise UserError(
-                f"{self.place()} is not valid {self.encoding.upper()}. Save the file as UTF-8, or set data.encoding "
-                f"to its encoding{' (data.encoding=cp1252 for Windows-1252)' if self.encoding == 'utf-8' else ''}."
-            ) from error
+        raw = self._read()
         if not raw or raw == "\x1a":  # DOS ends a file with this character
-            self.line -= 1
             raise StopIteration
-        if size > self.limit or (len(raw) == self.limit + 2 and not raw.endswith("\n")):
-            raise too_long(self.place(), self.limit)
-        if "\0" in line:
-            raise _binary(self.place())
+        self.line += 1
         self._since_anchor += len(raw)
+        self._inside_long_line = len(raw) == self.limit + 2 and not raw.endswith("\n")
+        line = raw.lstrip("\ufeff")  # also where files were joined end to end
+        try:
+            size = len(line.encode()) - line.endswith("\n")
+        except UnicodeEncodeError:
+            self._error, size = self._error or self._not_text(self.line), len(line) - 1
+        if "\0" in line:
+            self._error = self._error or ReadError(f"{self.place()} {BINARY}")
+        if size > self.limit or self._inside_long_line:
+            self._error = self._error or too_long(self.place(), self.limit)
+            return "?\n"
         return line
+
+    def _read(self) -> str:
+        try:
+            while self._inside_long_line:
+                self._inside_long_line = self._file.readline(2**16)[-1:] not in ("", "\n")
+            return self._file.readline(self.limit + 2)
+        except UnicodeError as error:  # UTF-16 and UTF-32, whose decoders cannot go on
+            raise self._not_text(self.line + 1) from error
+        except Exception as error:  # the decompressors' errors share no base class
+            raise unreadable(self.path, error, self.line + 1) from error
+
+    def _not_text(self, line: int) -> ReadError:
+        codec = self._file.encoding
+        if any("\0" in text for text in self.opening[:20]):
+            return ReadError(f"{self.place(line)} {BINARY}")
+        return ReadError(
+            f"{self.place(line)} is not valid {codec.upper()}. Save the file as UTF-8.",
+            encoding="=cp1252 for Windows-1252, or whichever encoding it has" if codec == "utf-8" else " to its own",
+        )

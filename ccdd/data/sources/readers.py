@@ -1,19 +1,22 @@
 """The records of one file: plain text, JSON lines, CSV, TSV or Parquet."""
 
 import json
+import os
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
-from gzip import GzipFile
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.errors import first_line
 from ccdd.data.corpus import Anchor, Record
 from ccdd.data.sources.columns import Columns
-from ccdd.data.sources.delimited import read_delimited
-from ccdd.data.sources.lines import Lines, open_bytes, too_long
+from ccdd.data.sources.delimited import AS_TYPED, Dialect, read_delimited
+from ccdd.data.sources.errors import BadRecord, DamagedFile, ReadError, too_long, unreadable
+from ccdd.data.sources.lines import COMPRESSED, Lines, open_bytes, open_lines
 
 Format = Literal["txt", "jsonl", "csv", "tsv", "parquet"]
 SUFFIXES: dict[str, Format] = {
@@ -26,90 +29,107 @@ SUFFIXES: dict[str, Format] = {
     ".pq": "parquet",
 }
 PARQUET_BATCH_BYTES = 2**20
+# Python refuses to convert an integer of thousands of digits, and all that we do with one is write it out.
+JSON = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 640 else digits)
 
 
 @dataclass(frozen=True)
 class FileOptions:
     format: Format
     columns: Columns
-    encoding: str
-    document: Literal["line", "paragraph", "file"]
-    delimiter: str | None
-    quotes: bool | None
-    header: bool
+    encoding: str = "utf-8"
+    document: Literal["line", "paragraph", "file"] = "line"
+    delimiter: str | None = None
+    quotes: bool | None = None
+    header: bool = True
+    reading: int = 2  # the version of the reading rules
+
+    def identity(self) -> dict[str, Any]:
+        """Names the version of the rules only where it can matter, so that other files keep their caches."""
+        values = asdict(self)
+        matters = self.encoding != "utf-8" or self.format == "tsv" or not self.header
+        if self.reading == 1 or not matters:
+            del values["reading"]
+        return values
 
 
 def checked_encoding(name: str) -> str:
     try:
         "a".encode(name)
     except LookupError as error:
-        raise UserError(f"data.encoding={name} is unknown. Use a name such as utf-8 or cp1252.") from error
+        raise ReadError(f"The encoding {name!r} is unknown. Leave it out.", encoding="=cp1252 or the like") from error
     return name
 
 
 def checked_delimiter(given: str | None) -> str | None:
-    delimiter = "\t" if given in ("tab", "\\t") else given
-    require(
-        delimiter is None or (len(delimiter) == 1 and delimiter not in '"\r\n'),
-        f"data.delimiter cannot be {delimiter!r}. Give the one character between fields, or 'tab'.",
-    )
+    by_name: dict[str | None, str] = {name: delimiter for delimiter, name in AS_TYPED.items()} | {"\\t": "\t"}
+    delimiter = by_name.get(given, given)
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        names = ", ".join(AS_TYPED.values())
+        raise ReadError(f"The delimiter cannot be {given!r}. Leave it out.", delimiter=f" to one character, or {names}")
     return delimiter
 
 
 def format_of(name: str) -> Format:
-    return SUFFIXES.get(Path(name.lower().removesuffix(".gz")).suffix, "txt")
+    path = Path(name.lower())
+    return SUFFIXES.get(Path(path.stem).suffix if path.suffix in COMPRESSED else path.suffix, "txt")
 
 
-def read_file(path: Path, options: FileOptions, start: Anchor) -> Iterator[Record]:
-    """The records from `start` on. Blank ones are left out."""
-    columns = options.columns
-    with open_bytes(path) as file:
-        if not file.read(1):
+def read_file(path: Path, options: FileOptions, start: Anchor) -> Generator[Record | BadRecord, None, None]:
+    """The records from `start` on. Blank ones are left out. What follows any damage counts as one bad record."""
+    columns, released = options.columns, options.reading == 1
+    try:
+        if options.format == "parquet":
+            yield from _parquet_file(path, columns, start)
             return
-        file.seek(0)
-        if options.format == "parquet" and isinstance(file, GzipFile):
-            with tempfile.TemporaryFile() as unzipped:  # Parquet is read from its end, and gzip cannot seek back
-                shutil.copyfileobj(file, unzipped)
-                yield from read_parquet(unzipped, str(path), columns, start)
-        elif options.format == "parquet":
-            yield from read_parquet(file, str(path), columns, start)
-        else:
-            lines = Lines(file, path, options.encoding, columns.max_record_bytes)
+        with open_lines(path, options.encoding, columns.max_record_bytes, prefer_utf8=released) as lines:
             if options.format == "txt":
                 yield from _plain(lines, options.document, start)
             elif options.format == "jsonl":
                 yield from _json_lines(lines, columns, start)
             else:
                 usual = "\t" if options.format == "tsv" else ","
-                yield from read_delimited(
-                    lines, columns, start, usual, options.delimiter, options.quotes, options.header
-                )
+                dialect = Dialect(usual, options.delimiter, options.quotes, options.header, asks=not released)
+                yield from read_delimited(lines, columns, start, dialect)
+    except DamagedFile as error:
+        yield BadRecord(error, sys.maxsize)
 
 
-def _plain(lines: Lines, document: str, start: Anchor) -> Iterator[Record]:
+def read_whole(path: Path, options: FileOptions) -> Iterator[Record]:
+    """For files of which no record may be missed."""
+    for record in read_file(path, options, Anchor()):
+        if isinstance(record, BadRecord):
+            raise record.error
+        yield record
+
+
+def _plain(lines: Lines, document: str, start: Anchor) -> Iterator[Record | BadRecord]:
     lines.seek(start)
     number, anchor = start.number, start
     held: list[str] = []
     size = first = 0
+    error: ReadError | None = None
     for line in lines:
-        blank = not line.strip()
-        if not blank or (held and document == "file"):
+        blank, fault = not line.strip(), lines.take_error()
+        if not error and (not blank or (held and document == "file")):
             first = first if held else lines.line
             held.append(line)
-            size += len(line.encode())
-            if size - line.endswith("\n") > lines.limit:
-                raise too_long(lines.place(first), lines.limit)
+            size += 0 if fault else len(line.encode())
+            error = too_long(lines.place(first), lines.limit) if size - line.endswith("\n") > lines.limit else fault
+            if error:
+                yield BadRecord(error, number)
         if held and (document == "line" or (blank and document == "paragraph")):
-            yield Record("".join(held).rstrip("\n"), None, lines.place(first), number, anchor)
-            held, size, number = [], 0, number + 1
+            if not error:
+                yield Record("".join(held).rstrip("\n"), None, lines.place(first), number, anchor)
+            held, size, number, error = [], 0, number + 1, None
             anchor = lines.anchor(number)
     while held and not held[-1].strip():
         held.pop()
-    if held:
+    if held and not error:
         yield Record("".join(held).rstrip("\n"), None, lines.place(first), number, anchor)
 
 
-def _json_lines(lines: Lines, columns: Columns, start: Anchor) -> Iterator[Record]:
+def _json_lines(lines: Lines, columns: Columns, start: Anchor) -> Iterator[Record | BadRecord]:
     lines.seek(start)
     number, anchor = start.number, start
     for line in lines:
@@ -118,22 +138,26 @@ def _json_lines(lines: Lines, columns: Columns, start: Anchor) -> Iterator[Recor
         if number == 0 and line.lstrip().startswith("["):
             yield from _json_list(line, lines, columns)
             return
-        if record := _json_record(_parse(line, lines, lines.line), columns, lines.place(), number, anchor):
+        try:
+            record = _json_record(_parse(line, lines, lines.line), columns, lines.place(), number, anchor)
+        except ReadError as error:
+            record = BadRecord(error, number)
+        if record:
             yield record
         number += 1
         anchor = lines.anchor(number)
 
 
-def _json_list(opening: str, lines: Lines, columns: Columns) -> Iterator[Record]:
+def _json_list(opening: str, lines: Lines, columns: Columns) -> Iterator[Record | BadRecord]:
     """A file that is one JSON list. It is parsed whole, so the limit on a record applies to all of it."""
     first, parts, size = lines.line, [opening], len(opening)
     for line in lines:
         parts.append(line)
         size += len(line)
         if size > lines.limit:
-            raise UserError(
-                f"{lines.path} is one JSON list, longer than data.max_record_bytes={lines.limit}. "
-                "Write it with an object on each line, or raise that limit."
+            raise ReadError(
+                f"{lines.path} is one JSON list, longer than {lines.limit} bytes. Write an object on each line.",
+                max_record_bytes=" higher",
             )
     for number, item in enumerate(_parse("".join(parts), lines, first)):
         if record := _json_record(item, columns, f"{lines.path}, item {number + 1}", number, Anchor()):
@@ -141,25 +165,51 @@ def _json_list(opening: str, lines: Lines, columns: Columns) -> Iterator[Record]
 
 
 def _parse(text: str, lines: Lines, first: int) -> Any:
+    if fault := lines.take_error():
+        raise fault
     try:
-        return json.loads(text.rstrip())
+        return JSON.decode(text.rstrip())
     except json.JSONDecodeError as error:
-        raise UserError(
-            f"{lines.place(first + error.lineno - 1)} is not valid JSON: {error.msg}. Put one whole object on each "
-            "line, or set data.format=txt to read the file as plain text."
+        raise ReadError(
+            f"{lines.place(first + error.lineno - 1)} is not valid JSON: {error.msg.removesuffix(' at')} at column "
+            f"{error.colno}. Put one whole object on each line.",
+            format="=txt to read the file as plain text",
         ) from error
+    except RecursionError:
+        raise ReadError(f"{lines.place(first)} is nested too deeply to be read. Remove its deepest field.") from None
 
 
-def _json_record(item: Any, columns: Columns, place: str, number: int, anchor: Anchor) -> Record | None:
+def _json_record(item: Any, columns: Columns, place: str, number: int, anchor: Anchor) -> Record | BadRecord | None:
     if isinstance(item, str) and len(columns.names) == 1:
         return columns.record([item], place, number, anchor)
-    if not isinstance(item, dict):
-        raise UserError(f'{place} is not a JSON object. Write each record like {{"text": "..."}}.')
+    try:
+        if not isinstance(item, dict):
+            shape = json.dumps(dict.fromkeys(columns.names.values(), "..."), ensure_ascii=False)
+            raise ReadError(f"{place} is not a JSON object. Write each record like {shape}.")
+        wanted = columns.find(list(item), place)
+    except ReadError as error:
+        return BadRecord(error, number)
     values = list(item.values())
-    return columns.record([values[index] for index in columns.find(list(item), place)], place, number, anchor)
+    return columns.record([values[index] for index in wanted], place, number, anchor)
 
 
-def read_parquet(file: IO[bytes], name: str, columns: Columns, start: Anchor) -> Iterator[Record]:
+def _parquet_file(path: Path, columns: Columns, start: Anchor) -> Iterator[Record | BadRecord]:
+    with open_bytes(path) as (file, compressed), ExitStack() as stack:
+        try:
+            if compressed:  # Parquet is read from its end, and a decompressor cannot seek back
+                unpacked = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(file, unpacked)
+                file = unpacked
+            is_empty = file.seek(0, os.SEEK_END) == 0
+        except Exception as error:  # the decompressors' errors share no base class
+            raise unreadable(path, error) from error
+        try:
+            yield from () if is_empty else read_parquet(file, str(path), columns, start)
+        except OSError as error:  # also how Arrow reports a damaged page
+            raise unreadable(path, error) from error
+
+
+def read_parquet(file: IO[bytes], name: str, columns: Columns, start: Anchor) -> Iterator[Record | BadRecord]:
     """An anchor's offset is a row group."""
     import pyarrow
     from pyarrow import parquet
@@ -175,7 +225,11 @@ def read_parquet(file: IO[bytes], name: str, columns: Columns, start: Anchor) ->
             size = sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema in wanted)
             mean = size // max(1, layout.num_rows)
             if mean > columns.max_record_bytes + PARQUET_BATCH_BYTES:  # known without unpacking anything
-                raise too_long(f"{name}, rows {number + 1} to {number + layout.num_rows}", columns.max_record_bytes)
+                for row in range(number, number + layout.num_rows):
+                    place = f"{name}, row {row + 1} or another of its row group"
+                    yield BadRecord(too_long(place, columns.max_record_bytes), row)
+                number += layout.num_rows
+                continue
             rows = max(1, min(1024, PARQUET_BATCH_BYTES // max(1, mean)))
             for batch in table.iter_batches(rows, [group], list(dict.fromkeys(wanted)), use_threads=False):
                 for values in zip(*(batch.column(column).to_pylist() for column in wanted), strict=True):
@@ -183,4 +237,4 @@ def read_parquet(file: IO[bytes], name: str, columns: Columns, start: Anchor) ->
                         yield record
                     number += 1
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise UserError(f"{name} is damaged, cut off or not Parquet: {first_line(error)}\nCopy it again.") from error
+        raise DamagedFile(f"{name} is damaged, cut off or not Parquet: {first_line(error)}\nCopy it again.") from error

@@ -9,8 +9,9 @@ from typing import Any
 
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.data.corpus import Anchor, Record
-from ccdd.data.sources.columns import Columns
-from ccdd.data.sources.readers import FileOptions, checked_delimiter, checked_encoding, format_of, read_file
+from ccdd.data.sources.columns import Columns, listed
+from ccdd.data.sources.errors import advising
+from ccdd.data.sources.readers import FileOptions, checked_delimiter, checked_encoding, format_of, read_whole
 
 MAX_BYTES = 2**28  # of a row, or of a file that is one JSON list
 
@@ -37,8 +38,8 @@ class Row:
         return next((value for value in found if value is not None), None)
 
     def get(self, *names: str) -> Any:
-        value, listed = self.find(*names), ", ".join(repr(key[:40]) for key in list(self.values)[:20])
-        require(value is not None, f"{self.place} has no value for {names[0]!r}. Its columns are: {listed}.")
+        value, columns = self.find(*names), listed(list(self.values))
+        require(value is not None, f"{self.place} has no value for {names[0]!r}. Its columns are: {columns}.")
         return value
 
     def written(self, *names: str) -> str:
@@ -66,7 +67,7 @@ class _EveryColumn(Columns):
     found: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
 
-    def find(self, available: Sequence[str], place: str, hint: str = "") -> list[int]:
+    def find(self, available: Sequence[str], place: str) -> list[int]:
         for name in self.names.values():
             require(list(available).count(name) < 2, f"{place} has several columns named {name!r}. Rename all but one.")
         self.found[:] = available
@@ -82,15 +83,10 @@ def file_rows(location: str | Path, expected: Sequence[str], options: TableOptio
     """A line of plain text is a row with the one column `text`."""
     path, columns = Path(location).expanduser(), _EveryColumn({name: name for name in expected}, MAX_BYTES)
     require(path.is_file(), f"There is no file {path}.")
-    try:
+    with advising({option: f"task.{option}" for option in vars(TableOptions())}):
         encoding, delimiter = checked_encoding(options.encoding), checked_delimiter(options.delimiter)
         chosen = FileOptions(format_of(path.name), columns, encoding, "line", delimiter, options.quotes, options.header)
-        lines = [Row({"text": record.text}, record.place) for record in read_file(path, chosen, Anchor())]
-    except UserError as error:
-        message = str(error).partition(", or set data.format")[0]
-        for option in vars(TableOptions()):
-            message = message.replace(f"data.{option}", f"task.{option}")
-        raise UserError(message) from error
+        lines = [Row({"text": record.text}, record.place) for record in read_whole(path, chosen)]
     require(lines or columns.rows, f"{path} holds no rows.")
     return lines or columns.rows
 

@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,7 +15,9 @@ from ccdd.common.errors import require
 from ccdd.common.storage import fingerprint
 from ccdd.data.caching import remember, watching_files
 from ccdd.data.corpus import Amount, Anchor, Corpus, Count, Layout, Record, Source, SplitName
+from ccdd.data.sources.bad_records import SkippedRecords, refuse
 from ccdd.data.sources.columns import Columns
+from ccdd.data.sources.errors import BadRecord, ReadError
 
 MOST_HELD_OUT = 10_000_000  # characters, when data.holdout is a share
 SHORT_DOCUMENT = 1_000  # characters
@@ -33,20 +36,24 @@ class Shard:
     """A file of records."""
 
     identify: Callable[[bool], Any]  # JSON values that follow its records; passed True, it may skim a large file
-    reader: Callable[[Anchor], Iterator[Record]]
+    reader: Callable[[Anchor], Iterator[Record | BadRecord]]
     before: Cut | None = None  # where its training text ends
     after: Cut | None = None  # where its validation text starts
+    on_bad_record: Callable[[ReadError], None] = refuse
 
     def identity(self, quick: bool = False) -> Any:
         return [self.identify(quick), self.before and self.before[:2], self.after and self.after[:2]]
 
     def read(self, start: Anchor | None = None) -> Iterator[Record]:
         for record in self.reader(start or (self.after.anchor if self.after else Anchor())):
-            if self.before and record.number >= self.before.number:
+            if isinstance(record, BadRecord):
+                if not self.after or record.number > self.after.number:
+                    self.on_bad_record(record.error)
+            elif self.before and record.number >= self.before.number:
                 if (text := record.text[: self.before.character]).strip():
                     yield record._replace(text=text)
                 return
-            if not self.after or record.number > self.after.number:
+            elif not self.after or record.number > self.after.number:
                 yield record
             elif record.number == self.after.number:
                 yield record._replace(text=record.text[self.after.character :])
@@ -62,6 +69,18 @@ def _measure(shard: Shard) -> dict[str, int]:
         documents += 1
         characters += _length(record)
     return {"documents": documents, "characters": characters}
+
+
+def _bad_records(shard: Shard) -> list[str]:
+    """What is wrong with each, found by reading the shard to its end."""
+    messages = []
+
+    def note(error: ReadError) -> None:
+        shard.on_bad_record(error)
+        messages.append(str(error))
+
+    deque(replace(shard, on_bad_record=note).read(), maxlen=0)
+    return messages
 
 
 def _cut_at_document(shard: Shard, kept: int) -> Cut:
@@ -136,6 +155,8 @@ class ShardedSource(Source):
     overlong: Literal["refuse", "skip"] = "refuse"
     holdout: Amount = 0.05
     max_record_bytes: Count = 2**24
+    bad_records: Literal["refuse", "skip"] = "refuse"
+    max_bad_records: Count = 100
     streaming: bool = False
     lanes: Count = 16
     streaming_valid_documents: Count = 1_000_000
@@ -167,6 +188,10 @@ class ShardedSource(Source):
         names = {"prompt_column": self.prompt_column, "response_column": self.response_column}
         return Columns(names, self.max_record_bytes)
 
+    @cached_property
+    def skipped(self) -> SkippedRecords:
+        return SkippedRecords(self.max_bad_records)
+
     @property
     def skips_overlong(self) -> bool:
         return self.layout == "pairs" and self.overlong == "skip"
@@ -184,9 +209,12 @@ class ShardedSource(Source):
         """The files that the settings name for a split, before anything is held out."""
 
     def shards(self, split: SplitName, cache: Path) -> list[Shard]:
+        given = self.given_shards(split if self.has_validation else "train", cache)
+        if self.bad_records == "skip":
+            given = [replace(shard, on_bad_record=self.skipped.skip) for shard in given]
         if self.has_validation:
-            return self.given_shards(split, cache)
-        train, valid = hold_out(self.given_shards("train", cache), self.holdout, self.describe("train"), cache)
+            return given
+        train, valid = hold_out(given, self.holdout, self.describe("train"), cache)
         return train if split == "train" else valid
 
     def corpus(self, split: SplitName, seq_len: int, cache: Path) -> Corpus:
@@ -196,10 +224,28 @@ class ShardedSource(Source):
         notes: dict[str, Any] = {"holdout": None if self.has_validation else self.holdout}
         if limit is not None:
             notes["document_limit"] = limit
+        description = self.describe(split if self.has_validation else "train")
+        identity = [fingerprint([shard.identity(quick) for shard in shards]), limit]
+        if self.bad_records == "skip":
+            identity.append("skip")  # so that a command which refuses bad records never finds this text prepared
+            if not quick:
+                notes["bad_records"] = self._count_bad_records(shards, description, cache)
         return Corpus(
-            self.describe(split if self.has_validation else "train"),
-            [fingerprint([shard.identity(quick) for shard in shards]), limit],
+            description,
+            identity,
             lambda: islice((record for shard in shards for record in shard.read()), limit),
             notes,
             tuple(shard.read for shard in shards) if limit is None else (),
         )
+
+    def _count_bad_records(self, shards: list[Shard], description: str, cache: Path) -> int:
+        """A pass of its own, so that the limit is met before any tokenizing, and prepared text still names them."""
+        count = 0
+        for index, shard in enumerate(shards):
+            with watching_files():
+                key = [shard.identity(), description, index]  # the messages hold the file's name
+                messages = remember(cache / "bad_records", key, partial(_bad_records, shard))
+            for message in messages:
+                self.skipped.skip(message)
+            count += len(messages)
+        return count

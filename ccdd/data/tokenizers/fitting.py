@@ -13,6 +13,9 @@ FITTING_CHARACTERS = 10_000_000
 SPECIAL_IDS = 2  # mask and end-of-text
 SMALLEST_BPE = 256 + SPECIAL_IDS
 PART = 4096  # the trainer's time grows with the square of the longest run without a space
+# What merges never cross. It splits as GPT-2 does, except that a word goes on through combining marks (the vowels of
+# Indic scripts, Thai and Arabic) and zero-width joiners.
+WORDS = r"'(?:[stmd]|re|ve|ll)| ?\p{L}[\p{L}\p{M}\x{200C}\x{200D}]*| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def fitting_texts(records: Iterable[Record], description: str, limit: int | None) -> Iterator[str]:
@@ -37,7 +40,12 @@ def fit_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         f"Set it to {SMALLEST_BPE} or more.",
     )
     backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(WORDS), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size - SPECIAL_IDS,

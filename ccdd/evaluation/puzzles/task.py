@@ -92,6 +92,8 @@ class _Evaluation:
         samplers = {steps: model.sampler(**{**options, "steps": steps}) for steps in self.steps}
         source = puzzle_source(job.data or model.config.get("data"))
         given = source.problems(settings.split)[: settings.limit]
+        if not outside:
+            source.require_room(given, model.spec.tokenizer, model.spec.seq_len)
         problems, few_shot = (
             unseen(model, source, given),
             FewShotExamples.of(source, settings.shots) if outside else None,
