@@ -119,6 +119,10 @@ probe:  # hidden-state probing during training; `ccdd evaluate task=probe --help
   every: null  # steps; null is off
   benchmark: null  # null is the run's own validation puzzles, or `file`
   file: null
+  encoding: utf-8  # this and the next three say how `file` is read, as for data=text
+  delimiter: null
+  quotes: null
+  header: true
   match: exact
   run_code: false
   limit: 256
@@ -140,6 +144,10 @@ icl:  # in-context learning during training, with as many examples as fit; `task
   binary: null  # null is your file, else Rotten Tomatoes in your folder, else the built-in words
   folder: null
   file: null
+  encoding: utf-8  # this and the next three say how `file` is read, as for data=text
+  delimiter: null
+  quotes: null
+  header: true
   text_columns: text
   label_column: label
   labels: null

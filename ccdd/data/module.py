@@ -19,7 +19,7 @@ from ccdd.data.loaders import EvaluationBatches, evaluation_batches, prefetched,
 from ccdd.data.order import rank_slots
 from ccdd.data.prepare import prepare
 from ccdd.data.read_ahead import ReadAhead
-from ccdd.data.sources.build import make_source
+from ccdd.data.sources.build import as_stored, make_source
 from ccdd.data.sources.shards import ShardedSource
 from ccdd.data.store import Split
 from ccdd.data.stream import Stream, merge_positions
@@ -87,7 +87,9 @@ class TextDataModule(LightningDataModule):
         """The data of a `.ckpt` file's run. Lightning's own method would import what a checkpoint names."""
         stored = torch.load(checkpoint_path, map_location="cpu", weights_only=True, mmap=True)["ccdd"]
         return cls.from_config(
-            stored["config"], make_source(stored["config"]["data"]), Tokenizer.from_state(stored["model"]["tokenizer"])
+            stored["config"],
+            make_source(as_stored(stored["config"]["data"])),
+            Tokenizer.from_state(stored["model"]["tokenizer"]),
         )
 
     @classmethod

@@ -15,6 +15,14 @@ ADDED_KEYS: dict[str, Any] = {
     "optimizer.name": "adamw",
     "optimizer._target_": None,
     "plugins": [],
+    "data.bad_records": "refuse",
+    "data.max_bad_records": 100,
+    "data.reading": 1,
+    **{
+        f"{section}.{option}": value
+        for section in ("probe", "icl")
+        for option, value in {"encoding": "utf-8", "delimiter": None, "quotes": None, "header": True}.items()
+    },
     "encoder.kind": None,
     "encoder.options": {},
     "sampler.threshold": 0.9,

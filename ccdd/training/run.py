@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import WandbLogger
 from ccdd.callbacks.checkpoints import Stopped, StoppedByError
 from ccdd.callbacks.ending import Ending
 from ccdd.common.storage import fingerprint
+from ccdd.data.sources.build import with_reading_of
 from ccdd.evaluation.tables import print_table
 from ccdd.models.checkpoint import FOLDER, LAST
 from ccdd.models.spec import ModelSpec
@@ -84,6 +85,9 @@ def _train(
 
     folder = folder or open_folder(_default_folder(settings, config))
     settings = as_begun(settings, folder.stored, device)
+    if folder.stored and "data.reading" not in chosen:
+        source = with_reading_of(folder.stored["config"]["data"], source)
+        config["data"] = source.settings()
     before = folder.earlier_config()
     if before is not None and folder.stored:
         before = with_new_places(before, config, folder.stored["model"])

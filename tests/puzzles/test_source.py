@@ -125,7 +125,7 @@ def test_asking_for_more_problems_than_exist_is_refused():
         ({"puzzle": "chess"}, "no puzzle named"),
         ({"train_size": None}, "train_size is null"),
         ({"test": ""}, "empty path"),
-        ({"test": "missing.csv"}, "Cannot read"),
+        ({"test": "missing.csv"}, "does not exist"),
     ],
 )
 def test_mistakes_in_the_settings(changes, message):

@@ -42,3 +42,10 @@ def make_source(settings: dict[str, Any]) -> Source:
 def as_stored(settings: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's data settings. The first release did not record the version of its reading rules."""
     return settings | {"reading": settings.get("reading", 1)} if settings.get("kind") == "text" else settings
+
+
+def with_reading_of(stored: dict[str, Any], source: Source) -> Source:
+    """The source under the reading rules of the run that it resumes, whose data settings are `stored`."""
+    if source.kind != "text" or stored["kind"] != "text":
+        return source
+    return make_source(source.settings() | {"reading": as_stored(stored)["reading"]})
