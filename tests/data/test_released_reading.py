@@ -50,4 +50,6 @@ def test_a_released_run_resumes_and_is_scored_on_the_text_that_it_began_with(tmp
     resumed = runs.stored(runs.train(run, *options, "max_steps=2", "data.bad_records=skip"))
     assert (resumed["global_step"], resumed["ccdd"]["data_key"]) == (2, began["ccdd"]["data_key"])
     assert resumed["ccdd"]["config"]["data"]["reading"] == 1
-    assert "data.reading: 1 → 2" in runs.refusal(capsys, runs.train_arguments(run, *options, "data.reading=2"))
+    assert "the training text, or its tokens, are not the same" in runs.refusal(
+        capsys, runs.train_arguments(run, *options, "data.reading=2")
+    )
