@@ -1,5 +1,6 @@
 """Finding, reading and writing checkpoint files. docs/checkpoints.md gives the format."""
 
+import pickle
 import shutil
 import zipfile
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from ccdd.common.storage import atomic_write
 
 FORMAT = 2
 FOLDER, LAST, PREVIOUS, BEST = "checkpoints", "last.ckpt", "previous.ckpt", "best.ckpt"
+ZIP_FOLDER_FLAG = 0x10
 
 
 class DamagedCheckpoint(UserError):
@@ -30,28 +32,34 @@ def find_checkpoint(location: str | Path) -> Path:
     return folder / LAST
 
 
+def _verify_archive(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        # No checksum covers these fields, and where they are wrong torch returns other bytes without a word.
+        for entry in archive.infolist():
+            if entry.external_attr & ZIP_FOLDER_FLAG or entry.compress_type != zipfile.ZIP_STORED:
+                raise zipfile.BadZipFile(f"{entry.filename} is not stored as torch stores it")
+        if broken := archive.testzip():
+            raise zipfile.BadZipFile(f"{broken} fails its checksum")
+
+
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """The file's contents, after checking every checksum in it. Tensors are mapped, not copied."""
     import torch  # not at the top, so that a mistyped checkpoint is refused at once
 
+    foreign = f"{path} is not a CCDD checkpoint. Give a run folder or a .ckpt file that `ccdd train` wrote."
     try:
-        with zipfile.ZipFile(path) as archive:
-            broken = archive.testzip()
-        if broken is not None:
-            raise zipfile.BadZipFile(f"{broken} fails its checksum")
+        _verify_archive(path)
+        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:  # it is whole, and holds objects that would have to be imported
+        raise UserError(foreign) from error
     except PermissionError:
         raise
-    except Exception as error:  # damage can surface as almost any error of the zip reader
+    except Exception as error:  # damage can surface as almost any error of Python's zip reader, or of torch's
         previous = path.with_name(PREVIOUS)
         fix = f"Use the one before it, {previous}." if previous != path and previous.exists() else "Copy it again."
         raise DamagedCheckpoint(
             f"{path} is cut off or damaged, or is not a checkpoint ({first_line(error)}).\n{fix}"
         ) from error
-    foreign = f"{path} is not a CCDD checkpoint. Give a run folder or a .ckpt file that `ccdd train` wrote."
-    try:
-        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:
-        raise UserError(foreign) from error
     require(isinstance(contents, dict) and isinstance(contents.get("ccdd"), dict), foreign)
     version = contents["ccdd"].get("format")
     require(

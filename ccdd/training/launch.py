@@ -12,7 +12,7 @@ from lightning.pytorch.plugins.environments import (
 )
 
 from ccdd.common.devices import pick_device
-from ccdd.common.errors import require
+from ccdd.common.errors import UserError, require
 from ccdd.training.settings import TrainerSettings, TrainSettings
 
 
@@ -51,7 +51,13 @@ def is_first_rank() -> bool:
     cluster = cluster_environment()
     if isinstance(cluster, LightningEnvironment):  # which learns its global rank only from a Trainer
         return cluster.node_rank() == cluster.local_rank() == 0
-    return cluster.global_rank() == 0
+    try:
+        return cluster.global_rank() == 0
+    except KeyError as error:
+        raise UserError(
+            f"The launcher has started {cluster.world_size()} processes, but has not set {error.args[0]} for this one. "
+            "Start the command with srun or torchrun, or unset the launcher's variables."
+        ) from None
 
 
 def local_devices(settings: TrainerSettings, device: torch.device) -> int:

@@ -1,5 +1,6 @@
 """Running the commands: in this process, or as ranks that can be killed."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -12,6 +13,8 @@ from pathlib import Path
 import torch
 
 from ccdd.commands.main import main
+from ccdd.common.errors import UserError
+from ccdd.data.loaders import training_batches
 
 ROOT = Path(__file__).parents[2]
 SMALL = [
@@ -85,8 +88,14 @@ def _sabotage(kind, step):
             os.kill(os.getpid(), getattr(signal, kind))
         return result
 
+    def batches(*arguments, **options):
+        yield from itertools.islice(training_batches(*arguments, **options), step)
+        raise UserError("Line 13 is bad.")
+
     if kind == "save":
         torch.save = save
+    elif kind == "data":
+        sys.modules["ccdd.data.module"].training_batches = batches
     else:
         DiffusionModule.losses = losses
 

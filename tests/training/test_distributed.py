@@ -77,7 +77,8 @@ def test_a_stream_resumes_on_another_device_count(tmp_path, corpus):
 def test_lightnings_launcher_starts_ranks_that_share_one_latent_cache(tmp_path, corpus, qwen3):
     options = (*EXACT, *corpus, f"encoder.name={qwen3}", f"cache_dir={tmp_path / 'cache'}")
     arguments = train_arguments(tmp_path / "two", *options, "trainer.devices=2", "encoder.cache=true")[1:]
-    environment = {**os.environ, **LOOPBACK, "MASTER_PORT": free_port(), "SLURM_NTASKS": "1"}  # as in sbatch
+    environment = {**os.environ, **LOOPBACK, "MASTER_PORT": free_port(), "RANK": "0"}  # as Kubernetes operators set it
+    environment |= {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}  # sbatch without srun
     subprocess.run([sys.executable, ROOT / "train.py", *arguments], env=environment, check=True, timeout=600)
     assert len(list((tmp_path / "cache").glob("latents/*/latents.f16"))) == 1
     assert_same_run(train(tmp_path / "one", *options, "encoder.cache=false"), tmp_path / "two")
