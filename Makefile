@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint format
+.PHONY: install demo test test-lowest lint format
 
 install: .venv/installed
 
@@ -19,6 +19,13 @@ demo: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# The tests, with every dependency at its lower bound in pyproject.toml.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' > .venv-lowest/constraints.txt
+	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/constraints.txt --editable ".[dev]"
+	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
