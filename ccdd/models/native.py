@@ -1,5 +1,6 @@
 """Our own models: checkpoints, and exported folders. docs/checkpoints.md gives both formats."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from ccdd.models.location import CONFIG, Loading, Location, Opened
 from ccdd.models.spec import ModelSpec
 from ccdd.models.weights import backbone_with, read_tensors
 
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2  # format 1 has no checksums
 WEIGHTS, TOKENIZER = "model.safetensors", "tokenizer.json"
 PRIVATE = ("output_dir", "cache_dir", "checkpoint", "logger")  # these describe the user's machine, not the model
 
@@ -32,17 +33,35 @@ def open_checkpoint(origin: Location, loading: Loading) -> Opened:
     return Opened(spec, backbone, config, stored["valid_key"], contents["global_step"], weights)
 
 
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _verify_files(origin: Location) -> None:
+    checksums: Any = origin.config.get("sha256")
+    require(isinstance(checksums, dict), f"The {CONFIG} of {origin.name} has lost its checksums. Export it again.")
+    for name in (WEIGHTS, TOKENIZER):
+        require(
+            _checksum(path := origin.needed(name)) == checksums.get(name),
+            f"{path} is cut off, damaged or changed: it does not match its checksum in {CONFIG}.\n"
+            "Copy or download it again, or export the model again.",
+        )
+
+
 def open_export(origin: Location, loading: Loading) -> Opened:
     stored, version = origin.config, origin.config.get("format")
     require(
-        version == EXPORT_FORMAT,
-        f"{origin.name} has export format {version}, and this release reads format {EXPORT_FORMAT}. Upgrade ccdd.",
+        version in (1, EXPORT_FORMAT),
+        f"{origin.name} has export format {version}, and this release reads up to {EXPORT_FORMAT}. Upgrade ccdd.",
     )
-    state, backend = read_tensors(origin.needed(WEIGHTS)), origin.needed(TOKENIZER).read_text(encoding="utf-8")
+    if version != 1:
+        _verify_files(origin)
+    state, backend = read_tensors(origin.needed(WEIGHTS)), origin.needed(TOKENIZER).read_bytes()
     targets = {key.removeprefix("encoder."): state.pop(key) for key in list(state) if key.startswith("encoder.")}
     try:
         model = stored["model"]
-        parts = {"tokenizer": {**model["tokenizer"], "backend": backend}}
+        parts = {"tokenizer": {**model["tokenizer"], "backend": backend.decode()}}
         spec = ModelSpec.from_state({**model, **parts, "encoder": model["encoder"] and model["encoder"] | targets})
         details = [stored[key] for key in ("training", "valid_key", "step", "weights")]
     except UserError:
@@ -83,21 +102,18 @@ def write_export(opened: Opened, folder: Path) -> None:
         held = {key: value for key, value in model["encoder"].items() if isinstance(value, Tensor)}
         tensors |= {f"encoder.{key}": value.contiguous() for key, value in held.items()}
         model["encoder"] = {key: value for key, value in model["encoder"].items() if key not in held}
+    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    (folder / TOKENIZER).write_bytes(model["tokenizer"].pop("backend").encode())
     config: dict[str, Any] = {
         "model_type": "ccdd",
         "format": EXPORT_FORMAT,
+        "sha256": {name: _checksum(folder / name) for name in (WEIGHTS, TOKENIZER)},
         "model": model,
         "training": {key: value for key, value in opened.config.items() if key not in PRIVATE},
         "valid_key": opened.valid_key,
         "step": opened.step,
         "weights": opened.weights,
     }
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-    texts = {
-        TOKENIZER: model["tokenizer"].pop("backend"),
-        "README.md": _card(opened, tensors),
-        CONFIG: json.dumps(config, indent=2) + "\n",
-    }
-    for name, text in texts.items():
-        (folder / name).write_text(text, encoding="utf-8")
+    (folder / "README.md").write_text(_card(opened, tensors), encoding="utf-8")
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors leaves it readable by its owner alone

@@ -35,6 +35,12 @@ def test_a_format_1_export_gives_the_samples_of_its_checkpoint():
     assert ccdd.load(HERE / "export1", device="cpu").generate(3, steps=4, guidance=1.5) == expected["samples"]
 
 
+def test_a_format_2_export_gives_the_samples_of_its_checkpoint():
+    expected = json.loads((HERE / "export2.json").read_text())
+    model = ccdd.load(HERE / "export2", device="cpu", precision="32-true")
+    assert model.generate(3, guidance=1.5) == expected["samples"]
+
+
 def test_a_format_1_probe_gives_up_the_same_samples(tmp_path):
     options = (f"probe={HERE / 'probe1.json'}", "prompt=12", "num_samples=8", "device=cpu")
     lines = sample(HERE / "format1.ckpt", tmp_path, *options)
