@@ -107,7 +107,8 @@ def test_paragraphs_and_whole_files(write, read):
 def test_table_options(write, read):
     assert read(valid=write("a.csv", 'text,id\r\n"two\r\n\r\nlines",1\r\n')) == ["two\n\nlines"]
     assert read(valid=write("a.csv", 'id, text\n1, "a, b"\nid, text\n2, c\n')) == ["a, b", "c"]
-    assert read(valid=write("a.csv", "1,a\n2,b\n"), header=False, column=2) == ["a", "b"]
+    for content in ("1,a\n2,b\n", '1, a\n2, "b"\n'):
+        assert read(valid=write("a.csv", content), header=False, column=2) == ["a", "b"]
     literal = write("a.tsv", 'id\ttext\n1\t"open\n2\tclosed"\n3\t"both"\n')
     assert read(valid=literal) == ['"open', 'closed"', '"both"']
     assert read(valid=write("a.tsv", 'text\n"a ""b"""\n'), quotes=True) == ['a "b"']

@@ -25,7 +25,7 @@ class Dialect:
     delimiter: str | None
     quotes: bool | None
     header: bool
-    asks: bool  # whether to stop at the ambiguous files that the first release read one way without a word
+    released: bool  # read as the first release did, which did not ask about ambiguous files
 
 
 def _header_delimiter(header: str, usual: str, columns: Columns) -> str:
@@ -59,12 +59,12 @@ def _require_one_delimiter(lines: Lines, usual: str) -> None:
         )
 
 
-def _may_be_quoted(row: list[str], values: list[str], first_row: bool, asks: bool) -> bool:
+def _may_be_quoted(row: list[str], values: list[str], first_row: bool, released: bool) -> bool:
     """Whether a spreadsheet or pandas would have written this row of a file whose quotes are taken as text."""
     opened = [value.replace('""', "") for value in values if value.startswith('"')]
     spans_lines = len(row) == 1 and any(value.count('"') == 1 for value in opened)  # else the widths would differ
     all_enclosed = first_row and any(value.count('"') == 2 and value.endswith('"') for value in opened)
-    return any(map(ESCAPED_FIELD.fullmatch, values)) or (asks and (spans_lines or all_enclosed))
+    return any(map(ESCAPED_FIELD.fullmatch, values)) or (not released and (spans_lines or all_enclosed))
 
 
 class _Rows:
@@ -117,12 +117,12 @@ def read_delimited(lines: Lines, columns: Columns, start: Anchor, dialect: Diale
         first, delimiter = next(lines, ""), delimiter or declared[1]
     if not first.strip():
         return
-    if delimiter is None and not header and dialect.asks:
+    if delimiter is None and not header and not dialect.released:
         _require_one_delimiter(lines, usual)
     delimiter = delimiter or (_header_delimiter(first, usual, columns) if header else usual)
     quoted = quotes if quotes is not None else usual != "\t" or delimiter != "\t" or (header and '"' in first)
-    later_names = first.split(delimiter)[1:]
-    spaced = header and bool(later_names) and all(name.startswith(" ") for name in later_names)
+    later = first.split(delimiter)[1:]
+    spaced = (header or (quoted and not dialect.released)) and {field[:1] for field in later} == {" "}
     rows = _Rows(lines, first, delimiter, quoted, spaced)
     top = rows.read()
     if not isinstance(top, list):
@@ -145,13 +145,13 @@ def read_delimited(lines: Lines, columns: Columns, start: Anchor, dialect: Diale
         elif len(row) != len(top):
             cause = (
                 f"{place} has {len(row)} fields, but the first row has {len(top)}. "
-                f"Put quotes around fields that hold {delimiter!r} or a line break."
+                f"Put quotes around fields that hold {delimiter!r} or a line break, and delete any title above the table."
             )
             advice = {"delimiter": " to the character between fields"} | ({} if quoted else {"quotes": "=true"})
             yield BadRecord(ReadError(cause, **advice), number)
         else:
             values = [row[index] for index in wanted]
-            if quotes is None and not quoted and _may_be_quoted(row, values, row is top, dialect.asks):
+            if quotes is None and not quoted and _may_be_quoted(row, values, row is top, dialect.released):
                 cause = f"{place} has a field in quotes, which may or may not be text. Save the table as CSV."
                 yield BadRecord(ReadError(cause, quotes=QUOTES), number)
             elif record := columns.record(values, place, number, anchor):
@@ -164,6 +164,7 @@ def _wanted(top: list[str], columns: Columns, lines: Lines, header: bool) -> lis
         return columns.find(top if header else [str(number + 1) for number in range(len(top))], str(lines.path))
     except ReadError as error:
         if not header:
-            raise ReadError(error.cause, **error.options, delimiter=" to the character between fields") from error
-        cause = f"{error.cause} The first row must name the columns."
+            cause = f"{lines.path} has no header, so its columns are named 1 to {len(top)}. Give it one."
+            raise ReadError(cause, **error.options, delimiter=" to the character between fields") from error
+        cause = f"{error.cause} The first row must name the columns, so delete any title above them."
         raise ReadError(cause, **error.options, header="=false if none does, and count them from 1") from error

@@ -89,7 +89,7 @@ def read_file(path: Path, options: FileOptions, start: Anchor) -> Generator[Reco
                 yield from _json_lines(lines, columns, start)
             else:
                 usual = "\t" if options.format == "tsv" else ","
-                dialect = Dialect(usual, options.delimiter, options.quotes, options.header, asks=not released)
+                dialect = Dialect(usual, options.delimiter, options.quotes, options.header, released)
                 yield from read_delimited(lines, columns, start, dialect)
     except DamagedFile as error:
         yield BadRecord(error, sys.maxsize)
