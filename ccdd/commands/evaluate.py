@@ -16,6 +16,7 @@ from ccdd.common.registry import lookup
 from ccdd.common.storage import cache_root
 from ccdd.data.sources.build import make_source
 from ccdd.evaluation.settings import SpeedSettings, axis, settings_class
+from ccdd.models.location import locate
 
 log = logging.getLogger(__name__)
 
@@ -65,13 +66,13 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     if name == "speed" and not settings.checkpoint:
         task_settings = replace(task_settings, specs=_untrained(task_settings, settings.seq_len))
     names = expand_patterns(axis(settings.checkpoint, "checkpoint")) if settings.checkpoint else []
+    checkpoints = {name: locate(name) for name in names}
 
     from ccdd.commands.comparison import compare_runs
     from ccdd.evaluation.job import Job, json_values, write_results
-    from ccdd.models.location import locate
 
     job = Job(
-        checkpoints={name: locate(name) for name in names},
+        checkpoints=checkpoints,
         loading=settings.loading(),
         chat=settings.chat,
         seq_len=settings.seq_len,

@@ -29,7 +29,7 @@ def evaluate(job: Job, settings: CurvesSettings) -> list[Run]:
         job.data is None and job.loading.weights == "auto",
         "task=curves reads what each run logged, so `data` and `weights` cannot apply. Leave them out.",
     )
-    setups, protocols = set(), set()
+    setups, protocols, noises = set(), set(), set()
     for name, location in job.checkpoints.items():
         require(location.kind == "ckpt", f"{name} is not a run folder, so it has no curve.")
         path = Path(location.name)
@@ -41,6 +41,7 @@ def evaluate(job: Job, settings: CurvesSettings) -> list[Run]:
             f"{folder / FILE} holds no validation perplexity. Give the folder of a run that has validated.",
         )
         setups.add((stored["data_key"], stored["valid_key"], config["batch_size"], config["validation"]["limit"]))
+        noises.add(stored.get("resolved", {}).get("validation_seed", config["seed"]))  # format 1 used the latter
         if spec.is_joint:
             protocols.add((config["validation"]["p_r"], spec.latent_masking))
         # Without a latent there is nothing to leak, and the paper's protocol is the bound.
@@ -54,7 +55,8 @@ def evaluate(job: Job, settings: CurvesSettings) -> list[Run]:
         log.warning(
             "These runs differ in text, tokenizer, batch size or validation limit, so their curves do not compare."
         )
-
+    if len(noises) > 1:
+        log.warning("These runs were validated on different noise. task=perplexity scores them all on the same.")
     if len(protocols) > 1:
         log.warning("These runs differ in validation.p_r or latent_masking, so their ppl_paper does not compare.")
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ccdd import __version__
-from ccdd.common.devices import device_name, uses_bf16
+from ccdd.common.devices import device_name
 from ccdd.common.errors import UserError, require
 from ccdd.common.storage import set_aside, write_text
 from ccdd.data.corpus import Source
@@ -27,6 +27,7 @@ from ccdd.models.settings import ChatChoice
 log = logging.getLogger(__name__)
 RESULTS_FORMAT = 1
 OUTSIDE_ROW = 1024
+PRECISIONS = {True: "bf16-mixed", False: "32-true"}
 NO_DATA = "{} has no data of its own. Give some, such as data=text data.valid=FILE."
 Run = dict[str, Any]  # one checkpoint's entry in results.json
 
@@ -69,6 +70,7 @@ class Job:
             model = LanguageModel(location, self.loading, self.chat)
             self._provenances[name] = Provenance.of(model)
             entry = {"checkpoint": name, "model": model.spec.name, "step": model.step, "weights": model.weights}
+            entry["precision"] = PRECISIONS[model.bf16]
             yield model, entry | ({"chat": bool(model.chat)} if model.spec.is_outside else {})
             vars(model).clear()  # the caller still holds it, and the next one needs its memory
 
@@ -135,13 +137,15 @@ def json_values(value: Any) -> Any:
 
 def write_results(job: Job, config: dict[str, Any], runs: list[Run], comparison: dict[str, Any] | None) -> Path:
     packages = {name: version(name) for name in ("torch", "lightning", "transformers", "tokenizers")}
+    usual = PRECISIONS[job.loading.bf16(outside=False)]
+    precisions = sorted({str(run.get("precision", usual)) for run in runs})  # an outside model's may be another
     results = {
         **(runs[0] if len(runs) == 1 else {}),
         "format": RESULTS_FORMAT,
         "task": config["task"]["name"],
         "seed": job.seed,
         "device": device_name(job.device),
-        "precision": "bf16-mixed" if uses_bf16(job.loading.precision, job.device) else "32-true",
+        "precision": " and ".join(precisions),
         "settings": config,
         "versions": {"ccdd": __version__, "python": platform.python_version(), **packages},
         "runs": runs,

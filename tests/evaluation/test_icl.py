@@ -12,6 +12,7 @@ from ccdd.common.errors import UserError
 from ccdd.common.history import read_history
 from ccdd.common.options import validated
 from ccdd.data.synthetic.words import CATEGORIES
+from ccdd.evaluation.comparison.figures import figures_of
 from ccdd.evaluation.icl import study
 from ccdd.evaluation.icl.answering import greedy_tokens
 from ccdd.evaluation.icl.data import DataSets
@@ -156,13 +157,23 @@ def test_several_models_share_the_plots_and_a_second_run_resumes(modernbert, lla
         "right"
     }
     assert {path.stem for path in tmp_path.glob("*.png")} == {"shots", "abstract", "flip", "position", "direction"}
+    found = figures_of("icl", [masked, causal])
+    assert (
+        found[1]["flip/recency_gap"] == causal["flip"]["recency_gap"] and "direction/ddr" in found[0].keys() - found[1]
+    )
     lines = [json.loads(line) for line in (tmp_path / "predictions.jsonl").read_text().splitlines()]
     assert sum(line["experiment"] == "flip" for line in lines) == 2 * 3 * 3 * 2 * 2
     monkeypatch.setattr(study, "greedy_tokens", None)
     assert evaluate(modernbert, tmp_path, *options, "task.experiments=[flip]")["flip"] == masked["flip"]
 
 
-def test_what_cannot_be_asked_is_refused_with_the_fix(llama, tmp_path, capsys):
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing takes most of a small study's time."""
+    monkeypatch.setattr("ccdd.evaluation.icl.task.report", lambda *_: None)
+
+
+def test_what_cannot_be_asked_is_refused_with_the_fix(llama, tmp_path, capsys, no_report):
     command = ["evaluate", f"checkpoint={llama}", f"output_dir={tmp_path}", *SMALL]
     assert "right of the question" in refusal(capsys, [*command, "task.experiments=[direction]"])
     message = refusal(capsys, [*command, "task.experiments=[flip]", "task.examples=40"])
@@ -181,7 +192,7 @@ def test_what_cannot_be_asked_is_refused_with_the_fix(llama, tmp_path, capsys):
     assert fitted["flip"]["rows"][-1]["shots"] == count
 
 
-def test_a_spreadsheets_file_loads_and_labels_that_are_not_one_token_get_an_offer(llama, tmp_path, capsys):
+def test_a_spreadsheets_file_loads_and_labels_that_are_not_one_token_get_an_offer(llama, tmp_path, capsys, no_report):
     rows = "".join(f'"café; {i} ""x""";{("spam", "ham")[i % 2]}\r\n' for i in range(12))
     (tmp_path / "own.csv").write_bytes(f"Text;Label\r\n{rows}".encode("cp1252"))
     options = [*SMALL, "task.experiments=[shots]", "task.shots=[2]", f"task.file={tmp_path / 'own.csv'}"]

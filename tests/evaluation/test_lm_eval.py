@@ -1,8 +1,8 @@
 import json
 import math
-import subprocess
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ccdd
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.denoiser import Inputs
-from tests.support.runs import ROOT, evaluate, refusal
+from ccdd.evaluation.comparison.figures import figures_of
+from ccdd.models.scoring import framed
+from tests.support.runs import ROOT, evaluate
 
 pytest.importorskip("lm_eval")
 
@@ -21,7 +23,7 @@ pytest.importorskip("lm_eval")
 def harness(folder, draws=4, batch_size=8):
     from ccdd.evaluation.lm_eval.harness import HarnessModel
 
-    model = ccdd.load(folder, chat=False, device="cpu")
+    model = ccdd.load(folder, chat=False, device="cpu", precision="32-true")
     return HarnessModel(model, {"steps": 4}, None, draws, 0, batch_size)
 
 
@@ -44,8 +46,11 @@ def test_a_causal_models_answers_are_those_of_lm_evals_own_wrapper(gpt2):
     )
     texts = requests(("The cat sat near the old tree",), ("The cat sat. " * 20,))
     assert ours.loglikelihood_rolling(texts) == pytest.approx(theirs.loglikelihood_rolling(texts), rel=1e-5)
-    asks = requests(("The cat", {"until": ["e"], "max_gen_toks": 6, "do_sample": False}))
-    assert ours.generate_until(asks) == theirs.generate_until(asks)
+    (whole,) = ours.generate_until(requests(("The cat", {"max_gen_toks": 6})))
+    asks = requests(
+        *(("The cat", {"until": [stop], "max_gen_toks": 6, "do_sample": False}) for stop in ("§§", whole[-1]))
+    )
+    assert ours.generate_until(asks) == theirs.generate_until(asks) == [whole, whole.partition(whole[-1])[0]]
 
 
 def test_a_continuation_that_starts_inside_a_token_is_scored_whole(gpt2):
@@ -84,7 +89,7 @@ def test_only_the_greedy_continuation_is_called_greedy(request, family):
     canvases = model.canvases(1, "The cat", new_tokens=3)
     (sample,) = model.sample(canvases, model.sampler(temperature=0, steps=3, reveal="confidence"), 0, 1)
     context, wanted = canvases[0].tokens[:-3], sample.tokens[-3:]
-    items = [wrapper._framed(context, tokens) for tokens in (wanted, [*wanted[:2], wanted[2] ^ 1])]
+    items = [framed(model, context, tokens) for tokens in (wanted, [*wanted[:2], wanted[2] ^ 1])]
     assert is_greedy(model, items, 2) == [True, False]
 
 
@@ -97,11 +102,14 @@ def test_a_diffusion_models_likelihood_averages_both_orders_whatever_the_batch(l
         hidden = model(Inputs(torch.tensor([context + pair]), None, torch.ones(1), torch.ones(1))).hidden[:, place - 2]
         return float(next(model.head.logits(hidden))[1].log_softmax(1)[0, token])
 
-    expected = (
-        log_p([mask, mask], 0, a) + log_p([a, mask], 1, b) + log_p([mask, mask], 1, b) + log_p([mask, b], 0, a)
-    ) / 2
+    orders = (
+        log_p([mask, mask], 0, a) + log_p([a, mask], 1, b),
+        log_p([mask, mask], 1, b) + log_p([mask, b], 0, a),
+    )
+    assert abs(orders[0] - orders[1]) > 0.2  # so one order alone would miss the tolerance
+    expected = sum(orders) / 2
     pairs = requests(("The cat", "zq"), ("A much longer context", " than that"))
-    assert wrapper.loglikelihood(pairs[:1])[0][0] == pytest.approx(expected, abs=0.3)
+    assert wrapper.loglikelihood(pairs[:1])[0][0] == pytest.approx(expected, abs=0.07)
     together, alone = (harness(llada, batch_size=size).loglikelihood(pairs) for size in (8, 1))
     assert [x for x, _ in together] == pytest.approx([x for x, _ in alone], rel=1e-5)
 
@@ -131,19 +139,31 @@ def test_our_checkpoint_is_scored_on_a_local_multiple_choice_task(trained, publi
         "metric_list": [{"metric": "acc"}],
     }
     (tmp_path / "arc.yaml").write_text(yaml.safe_dump(task))
-    options = ["task=lm_eval", f"task.include_path={tmp_path}", "task.tasks=local_arc", "task.limit=5", "task.draws=2"]
+    options = [
+        "task=lm_eval",
+        f"task.include_path={tmp_path}",
+        "task.tasks=local_arc",
+        "task.limit=5",
+        "task.draws=2",
+        "precision=32-true",
+    ]
     results = evaluate(trained, tmp_path / "out", *options)
     rows = [json.loads(line) for line in (tmp_path / "out/predictions.jsonl").read_text().splitlines()]
-    assert results["tasks"]["local_arc"]["acc,none"] == sum(row["acc"] for row in rows) / 5
+    scores = [score for score, _ in harness(trained, draws=2).loglikelihood(requests(*rows[0]["arguments"]))]
+    assert [score for score, _ in rows[0]["filtered_resps"]] == pytest.approx(scores, rel=1e-4)
+    assert figures_of("lm_eval", [results]) == [{"local_arc/acc": sum(row["acc"] for row in rows) / 5}]
+    assert (results["grader_version"], results["precision"]) == (2, "32-true")
     assert results["cut"] > 0 and "lost their beginning" in capsys.readouterr().err
-    assert "Name lm-eval's tasks" in refusal(capsys, ["evaluate", f"checkpoint={trained}", "task=lm_eval"])
 
 
-def test_our_script_does_not_hide_hugging_faces_evaluate():
-    code = (
-        "from ccdd.evaluation.lm_eval import task; task._import_hugging_face_evaluate(); import evaluate; evaluate.load"
-    )
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+def test_our_script_does_not_hide_hugging_faces_evaluate(monkeypatch):
+    from ccdd.evaluation.lm_eval.task import _import_hugging_face_evaluate
+
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.delitem(sys.modules, "evaluate", raising=False)
+    assert find_spec("evaluate").origin == str(ROOT / "evaluate.py")
+    _import_hugging_face_evaluate()
+    assert callable(sys.modules["evaluate"].load) and sys.path[0] == str(ROOT)
 
 
 def test_neither_the_batch_nor_a_later_document_changes_an_answer(trained):

@@ -18,6 +18,8 @@ MISTAKES = {
     "task=perplexity task.draws=0": "draws is 0",
     "task=perplexity data=text data.header=maybe": "data.header",
     "task=curves precision=half": "precision is 'half'",
+    "task=curves checkpoint=/no/such/run": "no checkpoint at",
+    "task=curves checkpoint=/no/such/*": "matches no run",
     "task=layers task.limit=0": "limit is 0",
     "task=speed task.experts=fast": "experts is 'fast'",
     "task=speed checkpoint=null size=huge": "no size=huge",

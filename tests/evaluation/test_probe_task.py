@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 import ccdd
 from ccdd.backbones.base import Backbone
 from ccdd.common.history import read_history
+from ccdd.evaluation.comparison.figures import figures_of
 from ccdd.evaluation.probing import features
 from ccdd.evaluation.probing.features import Generation, collect
 from ccdd.evaluation.probing.live import sample_selectively
@@ -54,7 +56,8 @@ def test_a_study_has_every_stream_control_and_file(study):
     assert np.shape(results["streams"]["tokens"]["auc"]) == (2, 2, 2)
     assert results["auc_nested"] == results["streams"]["tokens"]["auc_nested"] > 0.7 > results["auc_shuffled"]
     assert {"prompt_length_matched", "shallow", "entropy", "regions_2", "ar_own_labels"} < results["controls"].keys()
-    assert results["best_of"]["accuracy_picked"] == results["accuracy"]  # the verdict ignores the seed
+    assert (results["best_of"]["seeds"], results["best_of"]["step"], results["grader_version"]) == (2, 1, 2)
+    assert figures_of("probe", [results])[0]["auc_nested"] == results["auc_nested"]
     assert results["live"]["passes_live"] < results["live"]["passes_plain"] == 20 * 4
     assert "data:image/png" in (folder / "report.html").read_text()
     assert len((folder / "predictions.jsonl").read_text().splitlines()) == 80
@@ -64,6 +67,20 @@ def test_refitting_generates_nothing_and_one_class_gets_no_auc(study, puzzler, t
     results = evaluate(puzzler, tmp_path, *QUICK, "task.capture=[0,1]", "task.limit=80")
     assert passes == [] and results["features"] == study[1]["features"]
     assert results["auc_nested"] is None and "0 answers are right and 80 wrong" in capsys.readouterr().err
+
+
+def test_cached_replies_are_graded_anew_and_unreadable_ones_are_counted(llada, tmp_path, capsys):
+    rows = [{"question": f"Cat {number}?", "answer": "#### 12"} for number in range(4)]
+    (tmp_path / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = (*QUICK, "task.benchmark=gsm8k", f"task.file={tmp_path / 'sums.jsonl'}", "task.new_tokens=2")
+    cached = Path(evaluate(llada, tmp_path, *options)["features"], "answers.json")
+    replies = ["#### 10\n#### 12", r"\boxed{\frac{24}{2}}", "#### 12", "No idea"]
+    cached.write_text(json.dumps(json.loads(cached.read_text()) | {"answers": replies}))
+    capsys.readouterr()
+    results = evaluate(llada, tmp_path, *options)
+    assert (results["accuracy"], results["accuracy_their_grader"], results["unreadable"]) == (0.75, 0.25, 1)
+    assert "no answer in 1 of the 4" in capsys.readouterr().err
+    assert json.loads((tmp_path / "predictions.jsonl").read_text().splitlines()[3])["readable"] is False
 
 
 def test_features_are_the_loops_own_states_pooled_without_a_further_pass(llada, monkeypatch):

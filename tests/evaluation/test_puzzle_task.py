@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,9 +8,11 @@ import ccdd
 from ccdd.backbones.base import Backbone
 from ccdd.common.history import read_history
 from ccdd.data.sources.build import make_source
+from ccdd.evaluation.comparison.figures import figures_of
 from ccdd.evaluation.puzzles import task
-from ccdd.evaluation.puzzles.solving import Answer, FewShotExamples, few_shot_opening
+from ccdd.evaluation.puzzles.solving import Answer, FewShotExamples, few_shot_opening, puzzle_answer
 from ccdd.puzzles.base import Problem
+from ccdd.puzzles.sudoku import Sudoku
 from tests.support.runs import evaluate, launch, refusal, stored, train
 
 SIZES = ("data.train_size=40", "data.valid_size=8", "data.test_size=10")
@@ -46,6 +49,7 @@ def test_changing_the_reference_answers_changes_nothing_that_the_network_sees(ru
     prompts = ["1,2,3,6", "50,50,2,2"]
     references = (["1+2=3,3+3=6", "50/50=1,1*2=2"], ["2*3=6,6/1=6", "50-50=0,0+2=2"], ["", ""])
     forward, outcomes = Backbone.forward, []
+    monkeypatch.setattr(task, "_report", lambda *_: None)  # drawing takes most of the time
     for answers in references:
         seen = []
         monkeypatch.setattr(
@@ -82,6 +86,7 @@ def test_accuracy_follows_the_rules_and_their_grader_stands_beside_it(runs, tmp_
     )
     assert (results["accuracy"], results["accuracy_their_grader"]) == ({"2": 0.5}, {"2": 0.75})
     assert results["accuracy_ci"]["2"] == pytest.approx([0.15, 0.85], abs=0.001)
+    assert figures_of("puzzles", [results]) == [{"accuracy steps=2": 0.5, "accuracy_their_grader steps=2": 0.75}]
 
 
 def test_problems_from_the_training_data_are_left_out(runs, tmp_path, capsys):
@@ -92,22 +97,26 @@ def test_problems_from_the_training_data_are_left_out(runs, tmp_path, capsys):
     assert "trained on 3 of these" in capsys.readouterr().err
 
 
-def test_the_callback_is_the_task_and_picks_the_best_checkpoint(tmp_path):
-    """A model that has only learned the answer's form solves a few formulas by chance."""
-    options = ("experiment=sat5", "seq_len=256", "data.train_size=40", "data.valid_size=60", "data.test_size=5")
-    run = train(
-        tmp_path / "run",
-        *options,
-        "model=ar",
-        "batch_size=2",
-        "max_steps=90",
-        "validate_every=45",
-        "validation.limit=60",
+def test_the_callback_is_the_task_and_picks_the_best_checkpoint(tmp_path, monkeypatch):
+    """Only the first validation is graded right, while the perplexity keeps falling."""
+    graded = []
+    monkeypatch.setattr(Sudoku, "grade", lambda _, *pair: graded.append(pair) or len(graded) <= 6)
+    options = (
+        "experiment=sudoku4",
+        *SIZES,
+        "seq_len=34",
+        "validate_every=3",
+        "validation.limit=8",
         "optimizer.lr=0.03",
     )
-    scores = {step: row["val/accuracy"] for step, row in read_history(run).items() if "val/accuracy" in row}
-    assert stored(run, "best")["global_step"] == max(scores, key=scores.get)
-    assert evaluate(run, tmp_path, "task=puzzles", "task.split=valid", "steps=2")["accuracy"]["2"] == scores[90] > 0
+    run = train(tmp_path / "run", *options)
+    history = read_history(run)
+    assert [history[step]["val/accuracy"] for step in (3, 6)] == [0.75, 0]
+    assert history[6]["val/ppl_bound"] < history[3]["val/ppl_bound"] and stored(run, "best")["global_step"] == 3
+    last = graded[8:]
+    evaluate(run, tmp_path, "task=puzzles", "task.split=valid", "steps=2")
+    assert [(row["prompt"], row["prediction"]) for row in predictions(tmp_path)] == last
+    assert len({answer for _, answer in last}) > 1
 
 
 @pytest.mark.parametrize("name", ["ar", "looped"])
@@ -131,7 +140,8 @@ def test_an_outside_model_is_graded_or_refused_when_the_prompt_does_not_fit(gpt2
     assert "Lower task.shots" in refusal(capsys, ["evaluate", f"checkpoint={gpt2}", *options])
     results = evaluate(llama, tmp_path, *options, "task.shots=1")
     assert (results["accuracy"], results["shots"], results["sampler"]["temperature"]) == ({"2": 0}, 1, 0)
-    assert all(row["prediction"] and "\n" not in row["prediction"] for row in predictions(tmp_path))
+    assert [bool(row["prediction"]) for row in predictions(tmp_path)] == [True] * 3
+    assert puzzle_answer(ccdd.load(llama), SimpleNamespace(answer="\n 1234 \nProblem: 0")) == "1234"
 
 
 def test_a_text_model_is_refused(trained, capsys):

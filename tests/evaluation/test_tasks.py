@@ -67,6 +67,8 @@ def test_curves_compare_runs_by_step(tmp_path):
     assert joint["curves"]["ppl_paper"]["values"] == [row["val/ppl_paper"] for row in read_history(fast).values()]
     assert (baseline["speedup"]["ppl_bound"], joint["speedup"]["ppl_bound"]) == (1, 3)
     assert (tmp_path / "curves.png").exists()
+    gap = joint["curves"]["ppl_bound"]["values"][-1] - baseline["curves"]["ppl_bound"]["values"][-1]
+    assert json.loads((tmp_path / "results.json").read_text())["comparison"]["figures"][1]["difference"] == gap
 
 
 def test_layers_sets_token_loss_against_latent_loss(tmp_path, qwen3, corpus):
