@@ -91,7 +91,7 @@ def _sample_into_folder(
     model, sampler, samples = _draw(settings, config, location, prompts)
     own_count = model.spec.process.left_to_right or make_rule(sampler, model.spec.process).adaptive
     steps = "" if own_count else f"{sampler.steps} steps, "
-    origin = {"checkpoint": model.path, "step": model.step, "weights": model.weights, "chat": bool(model.chat)}
+    source = {"checkpoint": model.path, "step": model.step, "weights": model.weights, "chat": bool(model.chat)}
     lines = []
     for sample in samples:
         line: dict[str, Any] = {"text": sample.text, "nfe": sample.nfe, "index": sample.index}
@@ -104,7 +104,7 @@ def _sample_into_folder(
     # Escaped to ASCII, since some readers also break lines at U+0085 and U+2028.
     write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
     write_text(
-        fresh_path(folder / "sampling.json"), json.dumps({**config, **origin, **asdict(sampler)}, indent=2) + "\n"
+        fresh_path(folder / "sampling.json"), json.dumps({**config, **source, **asdict(sampler)}, indent=2) + "\n"
     )
     if settings.trajectory:
         title = f"{model.path}: {steps}reveal={sampler.reveal}, guidance={sampler.guidance}"

@@ -22,11 +22,11 @@ GROUPS = 20
 
 def framed(clean: Clean, framing: Framing) -> Clean:
     """With an outside model's special tokens around each row. They are never noised or scored."""
-    opening = framing.opening(first_is_given=False)
-    room = (len(opening), len(framing.after))
+    prefix = framing.prefix(first_is_given=False)
+    room = (len(prefix), len(framing.after))
     real = torch.ones_like(clean.scored) if clean.attention_mask is None else clean.attention_mask
-    ends, tokens = real.sum(1, keepdim=True) + len(opening), F.pad(clean.tokens, room)
-    tokens[:, : len(opening)] = tokens.new_tensor(opening)
+    ends, tokens = real.sum(1, keepdim=True) + len(prefix), F.pad(clean.tokens, room)
+    tokens[:, : len(prefix)] = tokens.new_tensor(prefix)
     for offset, token in enumerate(framing.after):
         tokens.scatter_(1, ends + offset, token)
     real = torch.arange(tokens.shape[1], device=tokens.device) < ends + len(framing.after)

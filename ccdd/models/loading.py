@@ -18,7 +18,7 @@ OPENERS: dict[str, Callable[[Location, Loading], Opened]] = {
 }
 
 
-def open_model(origin: Location, loading: Loading) -> Opened:
+def open_model(location: Location, loading: Loading) -> Opened:
     """On its device, ready to evaluate."""
     require(loading.weights in ("auto", "ema", "raw"), f"weights is {loading.weights!r}. Use auto, ema or raw.")
     require(
@@ -27,13 +27,13 @@ def open_model(origin: Location, loading: Loading) -> Opened:
     )
     require(loading.quantize in (None, "int4", "int8"), f"quantize is {loading.quantize!r}. Use int4 or int8.")
     require(
-        origin.kind not in OPENERS or not (loading.quantize or loading.device_map),
-        f"quantize and device_map are for transformers models, and {origin.name} is not one. Leave them out.",
+        location.kind not in OPENERS or not (loading.quantize or loading.device_map),
+        f"quantize and device_map are for transformers models, and {location.name} is not one. Leave them out.",
     )
-    opened = OPENERS.get(origin.kind, open_outside)(origin, loading)
+    opened = OPENERS.get(location.kind, open_outside)(location, loading)
     require(
         loading.weights in ("auto", opened.weights),
-        f"{origin.name} holds only {opened.weights} weights. Leave out weights={loading.weights}.",
+        f"{location.name} holds only {opened.weights} weights. Leave out weights={loading.weights}.",
     )
     if not opened.spec.is_outside:
         opened.denoiser.to(loading.device)

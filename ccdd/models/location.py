@@ -110,18 +110,18 @@ class Location:
         return [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files]
 
 
-def locate(location: str | Path) -> Location:
+def locate(checkpoint: str | Path) -> Location:
     """Reads no weights. A name whose first part is a folder here is a path, and is never sent to the hub."""
-    path, match = Path(location).expanduser(), HUB_ID.fullmatch(str(location))
-    is_path = isinstance(location, Path) or path.suffix == ".ckpt" or not match or Path(path.parts[0]).exists()
+    path, match = Path(checkpoint).expanduser(), HUB_ID.fullmatch(str(checkpoint))
+    is_path = isinstance(checkpoint, Path) or path.suffix == ".ckpt" or not match or Path(path.parts[0]).exists()
     if match and not is_path:
-        origin = Location("", match["name"], match["revision"])
+        location = Location("", match["name"], match["revision"])
     elif (path / "model.pt").is_file():
         return Location("reference", str(path))
     elif (path / CONFIG).is_file() and not (path / FOLDER).is_dir():
-        origin = Location("", str(path))
+        location = Location("", str(path))
     else:
         return Location("ckpt", str(find_checkpoint(path)))
-    config = origin.json(CONFIG)
-    require(isinstance(config.get("model_type"), str), f"The {CONFIG} of {origin.name} names no model_type.")
-    return Location(config["model_type"], origin.name, origin.revision, config)
+    config = location.json(CONFIG)
+    require(isinstance(config.get("model_type"), str), f"The {CONFIG} of {location.name} names no model_type.")
+    return Location(config["model_type"], location.name, location.revision, config)

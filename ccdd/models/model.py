@@ -104,19 +104,19 @@ class Model:
             self.warn(f"{self.path} was trained with p_drop=0, so guidance other than 1 uses an untrained branch.")
         return sampler
 
-    def opening(self, prompt: str, messages: Sequence[Message] = (), reply: str = "") -> Canvas:
+    def prompt_canvas(self, prompt: str, messages: Sequence[Message] = (), reply: str = "") -> Canvas:
         """A prompt, with no room for its answer yet. A chat model gets `messages`, or the prompt as the user's turn."""
         if self.chat is None or not (prompt or messages):
             return Canvas.from_prompt(prompt, self.spec.tokenizer, separated=self.spec.layout == "pairs")
         tokens = self.chat.encode(self.chat.render(messages or [Message("user", prompt)], reply))
         return Canvas(tokens, [Given(0, len(tokens), f"{prompt}\n")], closing=0)
 
-    def with_room(self, opening: Canvas, new_tokens: int | None = None, length: int | None = None) -> Canvas:
+    def with_room(self, prompt: Canvas, new_tokens: int | None = None, length: int | None = None) -> Canvas:
         """By default our models fill their window, and an outside one writes `NEW_TOKENS` if they fit."""
-        spec, count = self.spec, len(opening.tokens)
+        spec, count = self.spec, len(prompt.tokens)
         usual = min(count + NEW_TOKENS, spec.seq_len) if spec.variable_length else spec.seq_len
         length = count + new_tokens if new_tokens else length or usual
-        canvas = opening.extended(length, spec.seq_len, spec.tokenizer.mask_id)
+        canvas = prompt.extended(length, spec.seq_len, spec.tokenizer.mask_id)
         require(
             length <= spec.seq_len or not spec.variable_length,
             f"The prompt takes {count} tokens and its answer {length - count}, but {self.path} reads only "
@@ -143,7 +143,7 @@ class Model:
         else:
             prompts = [prompt or ""] if prompt is None or isinstance(prompt, str) else prompt
             require(prompts, "The list of prompts is empty. Give at least one, or none at all.")
-            kinds = [self.with_room(self.opening(text), new_tokens, length) for text in prompts]
+            kinds = [self.with_room(self.prompt_canvas(text), new_tokens, length) for text in prompts]
         unprepared = spec.layout in ("packed", "rows") and spec.objective.p_prompt == 0 and not causal
         if unprepared and any(canvas.given for canvas in kinds):
             self.warn(f"{self.path} was trained with p_prompt=0, so it has not seen clean text beside full noise.")
@@ -178,17 +178,17 @@ class Model:
 class LanguageModel(Model):
     """What `ccdd.load` returns. `generate`, `stream`, `score` and `hidden_states` are its public methods."""
 
-    def __init__(self, origin: Location, loading: Loading, chat: ChatChoice = "auto") -> None:
+    def __init__(self, location: Location, loading: Loading, chat: ChatChoice = "auto") -> None:
         require(chat in ("auto", True, False), f"chat is {chat!r}. Use auto, true or false.")
-        self.origin, self.loading, self.opened = origin, loading, (opened := open_model(origin, loading))
-        require(chat is not True or opened.chat, f"{origin.name} has no chat template. Leave out chat=true.")
+        self.location, self.loading, self.opened = location, loading, (opened := open_model(location, loading))
+        require(chat is not True or opened.chat, f"{location.name} has no chat template. Leave out chat=true.")
         # A base model's tokenizer often carries its instruct sibling's template, so the name has to decide.
-        instructed = INSTRUCTED.search(origin.short_name) if chat == "auto" else chat
+        instructed = INSTRUCTED.search(location.short_name) if chat == "auto" else chat
         if chat == "auto" and opened.chat is not None:
             form = "go through its chat template (chat=false" if instructed else "are plain text (chat=true"
-            log.info(f"Prompts for {origin.name} {form} changes that).")
+            log.info(f"Prompts for {location.name} {form} changes that).")
         super().__init__(
-            origin.name,
+            location.name,
             cast(Denoiser, opened.denoiser),
             opened.spec,
             loading.device,
@@ -210,7 +210,7 @@ class LanguageModel(Model):
     def identity(self) -> str:
         """Changes with the weights, and with all else about this model that changes what it writes."""
         if self.spec.is_outside:
-            return fingerprint(self.origin.version(), self.loading.quantize, self.bf16, self.chat is not None)
+            return fingerprint(self.location.version(), self.loading.quantize, self.bf16, self.chat is not None)
         return fingerprint(self.weights_key, repr(self.spec.process), self.bf16)
 
     def generate(

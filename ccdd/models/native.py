@@ -22,13 +22,15 @@ WEIGHTS, TOKENIZER = "model.safetensors", "tokenizer.json"
 PRIVATE = ("output_dir", "cache_dir", "checkpoint", "logger")  # these describe the user's machine, not the model
 
 
-def open_checkpoint(origin: Location, loading: Loading) -> Opened:
-    contents = read_checkpoint(Path(origin.name))
-    require(loading.weights != "ema" or "ema" in contents, f"{origin.name} was trained without EMA. Use weights=raw.")
+def open_checkpoint(location: Location, loading: Loading) -> Opened:
+    contents = read_checkpoint(Path(location.name))
+    require(loading.weights != "ema" or "ema" in contents, f"{location.name} was trained without EMA. Use weights=raw.")
     weights, stored = "ema" if loading.weights != "raw" and "ema" in contents else "raw", contents["ccdd"]
     state = contents["ema" if weights == "ema" else "state_dict"]
     spec = ModelSpec.from_state(stored["model"])
-    backbone = backbone_with(spec.architecture, {k.removeprefix("denoiser."): v for k, v in state.items()}, origin.name)
+    backbone = backbone_with(
+        spec.architecture, {k.removeprefix("denoiser."): v for k, v in state.items()}, location.name
+    )
     config = with_data_commit(stored["config"], stored.get("commits", {}))
     return Opened(spec, backbone, config, stored["valid_key"], contents["global_step"], weights)
 
@@ -38,26 +40,26 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _verify_files(origin: Location) -> None:
-    checksums: Any = origin.config.get("sha256")
-    require(isinstance(checksums, dict), f"The {CONFIG} of {origin.name} has lost its checksums. Export it again.")
+def _verify_files(location: Location) -> None:
+    checksums: Any = location.config.get("sha256")
+    require(isinstance(checksums, dict), f"The {CONFIG} of {location.name} has lost its checksums. Export it again.")
     for name in (WEIGHTS, TOKENIZER):
         require(
-            _checksum(path := origin.needed(name)) == checksums.get(name),
+            _checksum(path := location.needed(name)) == checksums.get(name),
             f"{path} is cut off, damaged or changed: it does not match its checksum in {CONFIG}.\n"
             "Copy or download it again, or export the model again.",
         )
 
 
-def open_export(origin: Location, loading: Loading) -> Opened:
-    stored, version = origin.config, origin.config.get("format")
+def open_export(location: Location, loading: Loading) -> Opened:
+    stored, version = location.config, location.config.get("format")
     require(
         version in (1, EXPORT_FORMAT),
-        f"{origin.name} has export format {version}, and this release reads up to {EXPORT_FORMAT}. Upgrade ccdd.",
+        f"{location.name} has export format {version}, and this release reads up to {EXPORT_FORMAT}. Upgrade ccdd.",
     )
     if version != 1:
-        _verify_files(origin)
-    state, backend = read_tensors(origin.needed(WEIGHTS)), origin.needed(TOKENIZER).read_bytes()
+        _verify_files(location)
+    state, backend = read_tensors(location.needed(WEIGHTS)), location.needed(TOKENIZER).read_bytes()
     targets = {key.removeprefix("encoder."): state.pop(key) for key in list(state) if key.startswith("encoder.")}
     try:
         model = stored["model"]
@@ -68,9 +70,9 @@ def open_export(origin: Location, loading: Loading) -> Opened:
         raise
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise UserError(
-            f"The {CONFIG} or {TOKENIZER} of {origin.name} is damaged ({first_line(error)}). Export it again."
+            f"The {CONFIG} or {TOKENIZER} of {location.name} is damaged ({first_line(error)}). Export it again."
         ) from error
-    return Opened(spec, backbone_with(spec.architecture, state, origin.name), *details)
+    return Opened(spec, backbone_with(spec.architecture, state, location.name), *details)
 
 
 def _card(opened: Opened, tensors: dict[str, Tensor]) -> str:

@@ -81,7 +81,7 @@ def framed(model: "Model", context: list[int], wanted: list[int]) -> Continuatio
     framing = model.spec.framing
     if model.chat is not None and context:  # the template has put its own
         return Continuation(context, wanted, [])
-    return Continuation(framing.opening(bool(context)) + context, wanted, list(framing.after))
+    return Continuation(framing.prefix(bool(context)) + context, wanted, list(framing.after))
 
 
 def in_windows(model: "Model", context: list[int], wanted: list[int]) -> list[Continuation]:
@@ -107,7 +107,7 @@ def summed_nats(
 
 def _tokenized(model: "Model", prompt: str, text: str) -> tuple[list[int], list[int]]:
     """A plain prompt and its text are tokenized as one, unless a token would then span both."""
-    tokenizer, context = model.spec.tokenizer, model.opening(prompt).tokens
+    tokenizer, context = model.spec.tokenizer, model.prompt_canvas(prompt).tokens
     if not prompt or model.chat is not None or model.spec.layout == "pairs":
         return context, tokenizer.encode(text)
     whole = tokenizer.encode(prompt + text)

@@ -24,7 +24,7 @@ class Framing(NamedTuple):
     after: tuple[int, ...] = ()
     start: tuple[int, ...] = ()  # for a model that cannot predict its first position, if nothing else stands there
 
-    def opening(self, first_is_given: bool) -> list[int]:
+    def prefix(self, first_is_given: bool) -> list[int]:
         return list(self.before or (() if first_is_given else self.start))
 
 
@@ -77,10 +77,10 @@ class Canvas:
     def framed(self, framing: Framing, mask_id: int) -> "Canvas":
         if self.closing is not None:
             return self
-        opening = framing.opening(self.tokens[0] != mask_id)
-        given = [Given(start + len(opening), end + len(opening), text) for start, end, text in self.given]
-        silent = [Given(0, len(opening), "")] if opening else []
-        return Canvas([*opening, *self.tokens, *framing.after], silent + given, len(framing.after))
+        prefix = framing.prefix(self.tokens[0] != mask_id)
+        given = [Given(start + len(prefix), end + len(prefix), text) for start, end, text in self.given]
+        silent = [Given(0, len(prefix), "")] if prefix else []
+        return Canvas([*prefix, *self.tokens, *framing.after], silent + given, len(framing.after))
 
     @classmethod
     def from_template(cls, template: str, tokenizer: Tokenizer, window: int) -> "Canvas":

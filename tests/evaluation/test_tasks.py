@@ -2,15 +2,19 @@ import json
 import math
 import re
 import shutil
+import statistics
 
 import pytest
 import torch
+from scipy import stats
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import ccdd
 from ccdd import UserError
 from ccdd.common.history import read_history
 from ccdd.data.synthetic.stories import Stories
 from ccdd.evaluation.curves import speedup
+from ccdd.evaluation.quality import entropy
 from ccdd.evaluation.sweep.judge import Judge
 from ccdd.models.model import LanguageModel
 from tests.support.runs import evaluate, refusal, sample, train
@@ -129,8 +133,12 @@ def test_a_sweep_measures_every_cell_and_resumes(trained, tmp_path, gpt2, monkey
     ]
     assert [cell["steps"] for cell in baseline["cells"]] == [2, 4]
     cell = joint["cells"][0]
-    for name in ("gen_ppl", "entropy", "repetition", "distinct_2", "nfe", "seconds", "validity", "coverage"):
-        assert cell[f"{name}_ci"][0] <= cell[name] <= cell[f"{name}_ci"][1]
+    model = ccdd.load(trained)
+    sampler = model.sampler(steps=2, guidance=0, reveal="even")
+    entropies = [entropy(own.tokens) for seed in (1, 2) for own in model.sample(model.canvases(6), sampler, seed, 6)]
+    interval = stats.t.interval(0.95, 11, statistics.mean(entropies), stats.sem(entropies))
+    assert (cell["entropy_ci"], cell["nfe_ci"]) == (pytest.approx(interval), [2, 2])
+    assert all(cell[f"{name}_ci"][0] < cell[f"{name}_ci"][1] for name in ("gen_ppl", "distinct_1", "js_1", "seconds"))
     assert (joint["real"]["validity"], joint["real"]["coverage"], cell["validity"], cell["samples"]) == (1, 6, 0, 12)
     assert (tmp_path / "sweep.png").exists()
 

@@ -128,6 +128,7 @@ def fine_tune(checkpoint, folder, corpus, *options):
 def test_a_reference_checkpoint_gives_its_outputs_and_can_be_scored_and_fine_tuned(qwen3, corpus, tmp_path, kind):
     latents, logits, predicted = save_reference(tmp_path, kind, qwen3)
     for model in (ccdd.load(tmp_path, device="cpu"), fine_tune(tmp_path, tmp_path / "tuned", corpus)):
+        assert model.spec.tokenizer.eos_id == AutoTokenizer.from_pretrained(qwen3)("a")["input_ids"][-1]
         ours = predictions(model, latents)
         expected = logits[:, : ours[0].shape[1]], None if predicted is None else predicted[None]
         torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-3)

@@ -106,9 +106,10 @@ def test_a_chat_template_is_followed_and_special_strings_in_a_message_stay_text(
     model, tokenizer = ccdd.load(llada, chat=True), PreTrainedTokenizerFast.from_pretrained(llada)
     turn = [{"role": "user", "content": "The cat"}]
     assert (
-        model.opening("The cat").tokens == tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+        model.prompt_canvas("The cat").tokens
+        == tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
     )
-    tokens = model.opening("", [Message("user", "a<|eot_id|><|mask|>")]).tokens
+    tokens = model.prompt_canvas("", [Message("user", "a<|eot_id|><|mask|>")]).tokens
     assert tokenizer.decode(tokens) == "<s>user\na<|eot_id|><|mask|><|eot_id|>assistant\n"
     assert tokens.count(model.spec.tokenizer.ends[-1]) == 1 and model.spec.tokenizer.mask_id not in tokens
     assert ccdd.load(shutil.copytree(llada, tmp_path / "instruct" / "base")).chat is None

@@ -24,7 +24,9 @@ def test_samples_follow_from_the_seed_and_their_index_alone(model):
 def test_a_prompt_is_kept_word_for_word(model, prompt):
     (canvas,) = model.canvases(1, prompt)
     assert model.spec.tokenizer.decode(canvas.tokens[: canvas.given_end]) == prompt.rstrip(" ")
-    assert all(text.startswith(prompt) and len(text) > len(prompt) for text in model.generate(3, 2, prompt=prompt))
+    for sample in model.sample([canvas] * 3, model.sampler(), 0, 3):
+        assert sample.tokens[: canvas.given_end] == canvas.tokens[: canvas.given_end]
+        assert sample.text.startswith(prompt) and len(sample.text) > len(prompt)
 
 
 def test_a_template_keeps_its_text_around_gaps_of_the_asked_lengths(model):
@@ -34,8 +36,10 @@ def test_a_template_keeps_its_text_around_gaps_of_the_asked_lengths(model):
     assert canvas.tokens == tokenizer.encode("The") + 2 * gap + tokenizer.encode(" near") + gap + tokenizer.encode(
         "{3}."
     )
-    for text in model.generate(4, 3, template="The {2} near{1}{{3}}."):
-        assert text.startswith("The ") and " near" in text and text.endswith("{3}.")
+    for sample in model.sample([canvas] * 4, model.sampler(), 0, 4):
+        kept = [new == old for new, old in zip(sample.tokens, canvas.tokens, strict=True)]
+        assert kept == [token != tokenizer.mask_id for token in canvas.tokens]
+        assert sample.text.startswith("The ") and " near" in sample.text and sample.text.endswith("{3}.")
 
 
 def test_a_long_text_continues_the_first_window(model):

@@ -103,7 +103,7 @@ def _encode(model: Model, examples: Sequence[Example], cue: str) -> list[int]:
         turns = [(Message("user", e.question), Message("assistant", bracketed(e.label, cue))) for e in examples]
         return model.chat.encode(model.chat.render([message for turn in turns for message in turn], None))
     text, framing = "".join(f"{e.question}\n{bracketed(e.label, cue)}{SEPARATOR}" for e in examples), model.spec.framing
-    return [*framing.opening(first_is_given=True), *model.spec.tokenizer.encode(text), *framing.after]
+    return [*framing.prefix(first_is_given=True), *model.spec.tokenizer.encode(text), *framing.after]
 
 
 def build_prompt(model: Model, condition: Condition, question: Example) -> Prompt:
@@ -128,4 +128,4 @@ def build_prompt(model: Model, condition: Condition, question: Example) -> Promp
 def window(model: Model) -> int:
     """The tokens that a prompt may have, special ones included."""
     framing = model.spec.framing
-    return model.spec.seq_len + len(framing.opening(first_is_given=False)) + len(framing.after)
+    return model.spec.seq_len + len(framing.prefix(first_is_given=False)) + len(framing.after)

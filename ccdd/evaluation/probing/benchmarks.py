@@ -49,8 +49,8 @@ class Benchmark(ABC):
         if item.system and model.spec.layout != "pairs":
             text = f"{item.system}\n\n{item.question}\n" + (self.reply or "Answer:")
         messages = [Message("system", item.system)] * bool(item.system) + [Message("user", item.question)]
-        opening = model.opening(text, messages, self.reply)
-        if model.chat is None and model.spec.layout != "pairs":  # `opening` leaves final spaces to the next token
+        opening = model.prompt_canvas(text, messages, self.reply)
+        if model.chat is None and model.spec.layout != "pairs":  # `prompt_canvas` leaves final spaces to the next token
             tokens = model.spec.tokenizer.encode(text)
             opening = Canvas(tokens, [Given(0, len(tokens), text)])
         canvas = model.with_room(opening, new_tokens or (self.new_tokens if model.spec.variable_length else None))

@@ -39,13 +39,13 @@ def few_shot_opening(model: Model, few_shot: FewShotExamples, prompt: str) -> Ca
     turns = [text for shot in few_shot.shots for text in shot] + [prompt]
     turns[0] = f"{few_shot.instruction}\n\n{turns[0]}"
     messages = [Message("assistant" if number % 2 else "user", text) for number, text in enumerate(turns)]
-    return model.opening(f"{few_shot.instruction}\n\n{examples}Problem: {prompt}\nAnswer:", messages)
+    return model.prompt_canvas(f"{few_shot.instruction}\n\n{examples}Problem: {prompt}\nAnswer:", messages)
 
 
 def puzzle_canvas(model: Model, prompt: str, few_shot: FewShotExamples | None = None) -> Canvas:
     """Our models fill the whole window after a prompt, so they are not told the answer's length either."""
     if few_shot is None or not model.spec.needs_examples:
-        return model.with_room(model.opening(prompt))
+        return model.with_room(model.prompt_canvas(prompt))
     opening = few_shot_opening(model, few_shot, prompt)
     require(
         len(opening.tokens) + few_shot.room <= model.spec.seq_len,

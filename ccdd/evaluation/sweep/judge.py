@@ -26,7 +26,7 @@ class Judge:
             raise UserError(f"{error}\n{fix}") from error
         spec = self.model.spec
         require(spec.name == "causal", f"The judge {name!r} is not a causal model of transformers. {fix}")
-        self.start, self.window = spec.framing.opening(first_is_given=False), min(spec.seq_len, WINDOW)
+        self.start, self.window = spec.framing.prefix(first_is_given=False), min(spec.seq_len, WINDOW)
 
     def _nats(self, windows: list[tuple[int, list[int], int]]) -> list[float]:
         model = self.model

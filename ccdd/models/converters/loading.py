@@ -7,6 +7,7 @@ import yaml
 
 from ccdd.backbones.architecture import Architecture
 from ccdd.common.errors import UserError, first_line, require
+from ccdd.data.separator import separators
 from ccdd.data.tokenizers.tokenizer import Tokenizer, load_transformers_tokenizer
 from ccdd.diffusion.objective import Objective
 from ccdd.diffusion.process import Process
@@ -51,25 +52,25 @@ def _training_options(spec: ModelSpec) -> dict[str, Any]:
 
 
 def _opened(
-    origin: Location, spec: ModelSpec, theirs: dict[str, torch.Tensor], timeless: bool, step: int | None
+    location: Location, spec: ModelSpec, theirs: dict[str, torch.Tensor], timeless: bool, step: int | None
 ) -> Opened:
-    state = renamed(theirs, spec.architecture, origin.name, timeless)
-    return Opened(spec, backbone_with(spec.architecture, state, origin.name), _training_options(spec), step=step)
+    state = renamed(theirs, spec.architecture, location.name, timeless)
+    return Opened(spec, backbone_with(spec.architecture, state, location.name), _training_options(spec), step=step)
 
 
-def open_mdlm(origin: Location, loading: Loading) -> Opened:
-    given = origin.config
+def open_mdlm(location: Location, loading: Loading) -> Opened:
+    given = location.config
     absent = {"vocab_size", "model_length", "hidden_dim", "cond_dim", "n_blocks", "n_heads"} - given.keys()
-    require(not absent, f"The config of {origin.name} lacks {', '.join(sorted(absent))}. Copy it again.")
-    require(not given.get("time_conditioning"), f"{origin.name} has time_conditioning, which is not supported.")
-    if origin.is_local and origin.file("tokenizer.json"):
-        loaded = load_transformers_tokenizer(origin.name, None, "Copy it again.", "PreTrainedTokenizerFast")
-        tokenizer = Tokenizer.from_transformers(loaded, origin.name)
+    require(not absent, f"The config of {location.name} lacks {', '.join(sorted(absent))}. Copy it again.")
+    require(not given.get("time_conditioning"), f"{location.name} has time_conditioning, which is not supported.")
+    if location.is_local and location.file("tokenizer.json"):
+        loaded = load_transformers_tokenizer(location.name, None, "Copy it again.", "PreTrainedTokenizerFast")
+        tokenizer = Tokenizer.from_transformers(loaded, location.name)
     else:
         tokenizer = Tokenizer.from_pretrained(MDLM_TOKENIZER)
     require(
         tokenizer.vocab_size == given["vocab_size"],
-        f"{origin.name} has {given['vocab_size']} tokens, but {tokenizer.name} and a mask make "
+        f"{location.name} has {given['vocab_size']} tokens, but {tokenizer.name} and a mask make "
         f"{tokenizer.vocab_size}. Save the model's tokenizer into its folder.",
     )
     shape = (given["hidden_dim"], given["n_blocks"], given["n_heads"], given["cond_dim"])
@@ -79,8 +80,8 @@ def open_mdlm(origin: Location, loading: Loading) -> Opened:
     spec = ModelSpec(
         "mdlm", architecture, process, MASKED_ONLY, "zero", Sampler(128), tokenizer, window, "packed", None
     )
-    theirs = read_tensors(origin.file("model.safetensors") or origin.needed("pytorch_model.bin"))
-    return _opened(origin, spec, {key.removeprefix("backbone."): value for key, value in theirs.items()}, True, None)
+    theirs = read_tensors(location.file("model.safetensors") or location.needed("pytorch_model.bin"))
+    return _opened(location, spec, {key.removeprefix("backbone."): value for key, value in theirs.items()}, True, None)
 
 
 def _reference_architecture(name: str, model: dict[str, Any], tokenizer: Tokenizer) -> Architecture:
@@ -147,7 +148,7 @@ def _reference_spec(name: str, config: dict[str, Any], tokenizer: Tokenizer) -> 
     return ModelSpec(model["type"], architecture, process, objective, masking, encoder=encoder, **common)
 
 
-def _reference_llama(origin: Location, model: dict[str, Any], loaded: Any, loading: Loading) -> Opened:
+def _reference_llama(location: Location, model: dict[str, Any], loaded: Any, loading: Loading) -> Opened:
     """Their autoregressive baseline is a stock Llama."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -162,21 +163,21 @@ def _reference_llama(origin: Location, model: dict[str, Any], loaded: Any, loadi
     )
     with torch.random.fork_rng(devices=[]):
         network = LlamaForCausalLM(config)
-    load_strictly(network, read_tensors(origin.needed("model.pt")), origin.name)
+    load_strictly(network, read_tensors(location.needed("model.pt")), location.name)
     family = Family("causal", LlamaForCausalLM, config, "causal", Sampler())
-    return describe(origin, family, loaded, network.to(loading.device).eval(), loading.device)
+    return describe(location, family, loaded, network.to(loading.device).eval(), loading.device)
 
 
-def open_reference(origin: Location, loading: Loading) -> Opened:
-    path = origin.needed("config.yaml")
-    loaded = load_transformers_tokenizer(origin.name, None, "Copy the whole checkpoint folder again.")
+def open_reference(location: Location, loading: Loading) -> Opened:
+    path = location.needed("config.yaml")
+    loaded = load_transformers_tokenizer(location.name, None, "Copy the whole checkpoint folder again.")
     try:
         config = yaml.safe_load(path.read_bytes())
         if config["model"]["type"] == "autoregressive":
-            return _reference_llama(origin, config["model"], loaded, loading)
-        spec = _reference_spec(origin.name, config, Tokenizer.from_transformers(loaded, origin.name))
+            return _reference_llama(location, config["model"], loaded, loading)
+        spec = _reference_spec(location.name, config, separators(loaded, location.name).appended)
     except (yaml.YAMLError, KeyError, TypeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise UserError(f"{path} is not a config of the CCDD authors' code: {problem}.") from error
-    step = origin.json("state.json").get("step") if origin.file("state.json") else None
-    return _opened(origin, spec, read_tensors(origin.needed("model.pt")), False, step)
+    step = location.json("state.json").get("step") if location.file("state.json") else None
+    return _opened(location, spec, read_tensors(location.needed("model.pt")), False, step)

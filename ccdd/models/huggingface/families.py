@@ -52,13 +52,13 @@ class Family:
     renamed: dict[str, str] = field(default_factory=dict)
 
 
-def _llada(origin: Location) -> Family:
+def _llada(location: Location) -> Family:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    given = origin.config
+    given = location.config
     for key, allowed in LLADA_FORM.items():
         value = given.get(key, allowed[0])
-        require(value in allowed, f"{origin.name} is a LLaDA with {key}={value}, which is not supported.")
+        require(value in allowed, f"{location.name} is a LLaDA with {key}={value}, which is not supported.")
     config = LlamaConfig(
         vocab_size=given.get("embedding_size") or given["vocab_size"],
         hidden_size=given["d_model"],
@@ -79,45 +79,45 @@ def _llada(origin: Location) -> Family:
     return Family("llada", LlamaForCausalLM, config, "masked", sampler, mask_id, "PreTrainedTokenizerFast", LLADA_NAMES)
 
 
-def _dream(origin: Location) -> Family:
+def _dream(location: Location) -> Family:
     from transformers import Qwen2Config, Qwen2ForCausalLM
 
-    given = {key: value for key, value in origin.config.items() if key not in OWN_KEYS}
-    require(not given.get("use_sliding_window"), f"{origin.name} is a Dream with a sliding window: not supported.")
+    given = {key: value for key, value in location.config.items() if key not in OWN_KEYS}
+    require(not given.get("use_sliding_window"), f"{location.name} is a Dream with a sliding window: not supported.")
     config, sampler = Qwen2Config(**given, is_causal=False), Sampler(steps=128, reveal="dream", temperature=0.0)
     return Family("dream", Qwen2ForCausalLM, config, "shifted", sampler, given["mask_token_id"], "Qwen2Tokenizer")
 
 
-def _stock(origin: Location) -> Family:
+def _stock(location: Location) -> Family:
     import transformers
     from transformers.models.auto import modeling_auto
 
-    kind, saved_as = origin.kind, " ".join(origin.config.get("architectures") or [])
-    masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not origin.config.get("is_decoder")
+    kind, saved_as = location.kind, " ".join(location.config.get("architectures") or [])
+    masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not location.config.get("is_decoder")
     require(
         (masked or kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-        and not origin.config.get("is_encoder_decoder"),
-        f"{origin.name} has model_type {kind!r} ({saved_as or 'no class named'}), which is not supported. "
+        and not location.config.get("is_encoder_decoder"),
+        f"{location.name} has model_type {kind!r} ({saved_as or 'no class named'}), which is not supported. "
         "Give one of our models, LLaDA, Dream, or a masked or causal language model that transformers knows.",
     )
-    own_classes = [path.rpartition(".")[2] for path in origin.config.get("auto_map", {}).values() if "." in path]
+    own_classes = [path.rpartition(".")[2] for path in location.config.get("auto_map", {}).values() if "." in path]
     require(  # such as a diffusion model on a Llama config, which would quietly be read causally
         not any(name in saved_as.split() and not hasattr(transformers, name) for name in own_classes),
-        f"{origin.name} is a {saved_as}, which needs its own code. No remote code is run, so it is not supported.",
+        f"{location.name} is a {saved_as}, which needs its own code. No remote code is run, so it is not supported.",
     )
-    config = transformers.AutoConfig.from_pretrained(origin.name, revision=origin.revision, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(location.name, revision=location.revision, trust_remote_code=False)
     if masked:
         sampler = Sampler(steps=128, reveal="confidence", temperature=0.0)
         return Family("masked", transformers.AutoModelForMaskedLM, config, "masked", sampler)
     return Family("causal", transformers.AutoModelForCausalLM, config, "causal", Sampler())
 
 
-def family_of(origin: Location) -> Family:
+def family_of(location: Location) -> Family:
     try:
-        return {"llada": _llada, "dream": _dream}.get(origin.kind.lower(), _stock)(origin)
+        return {"llada": _llada, "dream": _dream}.get(location.kind.lower(), _stock)(location)
     except UserError:
         raise
     except KeyError as error:
-        raise UserError(f"The config of {origin.name} lacks {error}. Copy it again.") from error
+        raise UserError(f"The config of {location.name} lacks {error}. Copy it again.") from error
     except Exception as error:  # transformers' validators raise their own kinds
-        raise UserError(f"The config of {origin.name} cannot be used: {first_line(error)}") from error
+        raise UserError(f"The config of {location.name} cannot be used: {first_line(error)}") from error

@@ -53,7 +53,7 @@ def _keep_logits_precise(model: Any) -> None:
         layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
 
 
-def _load(origin: Location, family: Family, loading: Loading) -> Any:
+def _load(location: Location, family: Family, loading: Loading) -> Any:
     options: dict[str, Any] = {"key_mapping": family.renamed} if family.renamed else {}
     if loading.quantize or loading.device_map:
         missing = not find_spec("accelerate") or (loading.quantize and not find_spec("optimum"))
@@ -63,13 +63,13 @@ def _load(origin: Location, family: Family, loading: Loading) -> Any:
         from transformers import QuantoConfig
 
         options["quantization_config"] = QuantoConfig(weights=loading.quantize)
-    if origin.is_local and origin.file("model.safetensors.index.json"):
-        for shard in sorted(set(origin.json("model.safetensors.index.json").get("weight_map", {}).values())):
-            origin.needed(shard)
+    if location.is_local and location.file("model.safetensors.index.json"):
+        for shard in sorted(set(location.json("model.safetensors.index.json").get("weight_map", {}).values())):
+            location.needed(shard)
     try:
         model, report = family.model_class.from_pretrained(
-            origin.name,
-            revision=origin.revision,
+            location.name,
+            revision=location.revision,
             config=family.config,
             dtype=torch.bfloat16 if loading.bf16(outside=True) else torch.float32,
             trust_remote_code=False,
@@ -79,11 +79,11 @@ def _load(origin: Location, family: Family, loading: Loading) -> Any:
         )
     except Exception as error:  # the hub client, safetensors and transformers each raise their own kinds
         raise UserError(
-            f"The weights of {origin.name} could not be loaded: {first_line(error)}\n"
+            f"The weights of {location.name} could not be loaded: {first_line(error)}\n"
             "Check that every file of the model is there and whole."
         ) from error
     refuse_misfits(
-        origin.name,
+        location.name,
         missing=report["missing_keys"],
         extra=[key for key in report["unexpected_keys"] if not OTHER_HEADS.search(key)],
         shapes={key: (found, wanted) for key, found, wanted in report["mismatched_keys"]},
@@ -102,12 +102,12 @@ def _framing(loaded: Any, tokenizer: Tokenizer, family: Family) -> Framing:
     return Framing(tuple(before), tuple(after), () if family.reading == "masked" else (start,))
 
 
-def _tokenizer(origin: Location, family: Family, loaded: Any, model: Any) -> Tokenizer:
+def _tokenizer(location: Location, family: Family, loaded: Any, model: Any) -> Tokenizer:
     rows, mask_id = model.get_input_embeddings().num_embeddings, family.mask_id
     if family.reading == "causal":
         mask_id = max(rows, len(loaded))  # no column of its head is banned, so its likelihood is untouched
-    tokenizer = Tokenizer.from_transformers(loaded, origin.name, mask_id)
-    require(family.reading == "causal" or tokenizer.mask_id < rows, f"{origin.name} has no mask token.")
+    tokenizer = Tokenizer.from_transformers(loaded, location.name, mask_id)
+    require(family.reading == "causal" or tokenizer.mask_id < rows, f"{location.name} has no mask token.")
     named = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     ends = [tokenizer.eos_id, *([named] if isinstance(named, int) else named or [])]
     ends += [number for token, number in loaded.get_added_vocab().items() if token in END_OF_TURN]
@@ -138,24 +138,24 @@ def _verify(name: str, network: OutsideNetwork, device: torch.device) -> None:
         require(change > 1e-6, f"{name} does not see later tokens. It needs a newer transformers for full attention.")
 
 
-def open_outside(origin: Location, loading: Loading) -> Opened:
+def open_outside(location: Location, loading: Loading) -> Opened:
     with _quiet():
-        family = family_of(origin)
+        family = family_of(location)
         fix = "Copy the model's tokenizer files beside its weights."
-        loaded = load_transformers_tokenizer(origin.name, origin.revision, fix, family.tokenizer_class)
-        model = _load(origin, family, loading)
-        return describe(origin, family, loaded, model, loading.device)
+        loaded = load_transformers_tokenizer(location.name, location.revision, fix, family.tokenizer_class)
+        model = _load(location, family, loading)
+        return describe(location, family, loaded, model, loading.device)
 
 
-def describe(origin: Location, family: Family, loaded: Any, model: Any, device: torch.device) -> Opened:
+def describe(location: Location, family: Family, loaded: Any, model: Any, device: torch.device) -> Opened:
     """`loaded` is the model's transformers tokenizer."""
-    tokenizer, config = _tokenizer(origin, family, loaded, model), model.config.get_text_config()
+    tokenizer, config = _tokenizer(location, family, loaded, model), model.config.get_text_config()
     network, framing = OutsideNetwork(model, family.reading, tokenizer.mask_id), _framing(loaded, tokenizer, family)
-    _verify(origin.name, network, device)
+    _verify(location.name, network, device)
     # RoBERTa's positions start after its padding index, and a causal model never reads its last token.
     offset = getattr(getattr(network.body, "embeddings", None), "padding_idx", None)
     window = getattr(config, "max_position_embeddings", UNLIMITED) - (0 if offset is None else offset + 1)
-    window += (family.reading == "causal") - len(framing.opening(False)) - len(framing.after)
+    window += (family.reading == "causal") - len(framing.prefix(False)) - len(framing.after)
     shape = (config.hidden_size, config.num_hidden_layers, getattr(config, "num_attention_heads", 1))
     noising = TokenProcess(tokenizer.vocab_size, tokenizer.mask_id)
     spec = ModelSpec(
