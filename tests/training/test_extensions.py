@@ -40,7 +40,7 @@ def test_early_stopping_saves_and_a_longer_patience_goes_on(trained, tmp_path, c
         assert stored(tmp_path)["global_step"] == step
     assert "Stopped at step 4 of 6 by EarlyStopping" in capsys.readouterr().err
     assert "EarlyStopping" in yaml.safe_load((tmp_path / "config.yaml").read_text())["callbacks"]["stop"]["_target_"]
-    assert "_target_" not in str(stored(tmp_path)["ccdd"]["config"])
+    assert CALLBACKS not in str(stored(tmp_path)["ccdd"]["config"])
 
 
 def test_a_users_own_callback_logger_and_checkpoints(trained, tmp_path, monkeypatch, capsys):
@@ -102,10 +102,17 @@ def test_nothing_that_a_checkpoint_names_is_imported(trained, tmp_path, monkeypa
     contents["callbacks"][target] = {"_target_": target}
     last = run / "checkpoints/last.ckpt"
     torch.save(contents, last)
-
-    assert ccdd.load(run).step == 6
-    train(tmp_path / "tuned", f"checkpoint={run}", "max_steps=1")
     assert stored(train(run, "max_steps=7"))["global_step"] == 7
+
+    config["optimizer"]["_target_"] = target
+    torch.save(contents, last)
+    assert ccdd.load(run).step == 6 and isinstance(ccdd.MDiT.load_from_checkpoint(last), ccdd.MDiT)
+    train(tmp_path / "tuned", f"checkpoint={run}", "max_steps=1")
+    assert "optimizer._target_" in refusal(capsys, train_arguments(run, "max_steps=8", "allow_changes=true"))
+
+    contents["ccdd"]["model"]["objective"]["registered"] = target
+    torch.save(contents, last)
+    assert "plugins=" in refusal(capsys, ["sample", f"checkpoint={last}"])
     torch.save(contents | {"extra": Pickled()}, last)
     assert main(["sample", f"checkpoint={last}"]) == main(train_arguments(run, "max_steps=8")) == 1
     assert "named_module" not in sys.modules
