@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from ccdd.callbacks.analysis import Probing as Probing
     from ccdd.callbacks.ema import EMA as EMA
     from ccdd.commands.build import build as build
+    from ccdd.data.corpus import Corpus as Corpus
+    from ccdd.data.corpus import Record as Record
     from ccdd.data.corpus import Source as Source
     from ccdd.data.module import TextDataModule as TextDataModule
     from ccdd.diffusion.objective import Loss as Loss
@@ -38,7 +40,7 @@ _MODULES = {
     "callbacks.analysis": ("InContextLearning", "Probing"),
     "callbacks.ema": ("EMA",),
     "commands.build": ("build",),
-    "data.corpus": ("Source",),
+    "data.corpus": ("Corpus", "Record", "Source"),
     "data.module": ("TextDataModule",),
     "diffusion.objective": ("Loss", "Objective"),
     "diffusion.schedule": ("Schedule",),

@@ -16,7 +16,7 @@ from ccdd.data.corpus import Corpus, Source, SplitName
 from ccdd.data.packing import Packer
 from ccdd.data.separator import load_separators
 from ccdd.data.store import HEADER, Split
-from ccdd.data.tokenizers.fitting import FITTING_CHARACTERS, WORDS, fit_bpe, fit_chars, fitting_texts
+from ccdd.data.tokenizers.fitting import FITTING_CHARACTERS, UNSPACED_BYTES, WORDS, fit_bpe, fit_chars, fitting_texts
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.data.tokenizing import tokenize
 
@@ -37,7 +37,7 @@ def load_tokenizer(
         texts = fitting_texts(corpus.records(), corpus.description, limit)
         return (fit_bpe(texts, vocab_size) if name == "bpe" else fit_chars(texts)).state()
 
-    key = [name, corpus.identity, vocab_size, limit, *([WORDS] if name == "bpe" else [])]
+    key = [name, corpus.identity, vocab_size, limit, *([WORDS, UNSPACED_BYTES] if name == "bpe" else [])]
     return Tokenizer.from_state(remember(cache / "tokenizers", key, fit))
 
 

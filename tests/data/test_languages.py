@@ -7,6 +7,7 @@ from tokenizers import models, normalizers, pre_tokenizers, trainers
 from ccdd.data import packing
 from ccdd.data.corpus import Record
 from ccdd.data.packing import Packer, encode, groups, passages
+from ccdd.data.tokenizers import fitting
 from ccdd.data.tokenizers.fitting import fit_bpe
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from tests.support import runs
@@ -25,6 +26,12 @@ def test_text_without_combining_marks_splits_as_for_gpt2():
     text = "".join(Random(0).choices([*"ab é天1²'!\n\t\xa0❤", "'s", "'ll", "'re", "  "], k=5000))
     ours = tokenizers.Tokenizer.from_str(fit_bpe(["a"], 258).state()["backend"]).pre_tokenizer
     assert ours.pre_tokenize_str(text) == pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str(text)
+
+
+def test_fitting_takes_only_so_much_text_without_spaces(monkeypatch):
+    monkeypatch.setattr(fitting, "UNSPACED_BYTES", 12)
+    tokenizer = fit_bpe(["天地", "天地", "玄黄", "玄黄", "with spaces", "with spaces"], 400)
+    assert [len(tokenizer.encode(word)) for word in ("天地", "玄黄", " spaces")] == [1, 6, 1]
 
 
 def fitted(kind):

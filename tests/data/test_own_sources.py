@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from pydantic import PositiveInt
 
+from ccdd import Corpus, Problem, Puzzle, Record, Source
 from ccdd.common import registry
 from ccdd.common.errors import UserError, require
-from ccdd.data.corpus import Corpus, Count, Record, Source
 from ccdd.data.sources.build import make_source
-from ccdd.puzzles.base import Problem, Puzzle
 from tests.support import runs
 
 
 @dataclass
 class Counting(Source):
-    last: Count
-    step: Count = 1
+    last: PositiveInt
+    step: PositiveInt = 1
 
     def corpus(self, split, seq_len, cache):
         texts = [f"{number} {number + self.step}" for number in range(split == "valid", self.last, 2)]

@@ -10,6 +10,7 @@ from ccdd.data.corpus import Record
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 FITTING_CHARACTERS = 10_000_000
+UNSPACED_BYTES = 3_000_000  # in text without spaces hardly a word repeats, and the trainer takes 100 bytes for each
 SPECIAL_IDS = 2  # mask and end-of-text
 SMALLEST_BPE = 256 + SPECIAL_IDS
 PART = 4096  # the trainer's time grows with the square of the longest run without a space
@@ -30,6 +31,14 @@ def fitting_texts(records: Iterable[Record], description: str, limit: int | None
                 if limit is not None and size >= limit:
                     return
     require(size, f"There is no text in {description}: it is empty. Give training data that holds text.")
+
+
+def _within_memory(texts: Iterable[str]) -> Iterator[str]:
+    """Without whatever exceeds `UNSPACED_BYTES` of the texts that have less than one space in 30 characters."""
+    unspaced = 0
+    for text in texts:
+        if 30 * text.count(" ") >= len(text) or (unspaced := unspaced + len(text.encode())) <= UNSPACED_BYTES:
+            yield text
 
 
 def fit_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
@@ -53,7 +62,7 @@ def fit_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(list(texts), trainer)
+    backend.train_from_iterator(list(_within_memory(texts)), trainer)
     return Tokenizer(backend, "bpe")
 
 
