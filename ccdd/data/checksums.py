@@ -31,9 +31,8 @@ class DamagedCache(UserError):
 
 def row_checksums(rows: np.ndarray, numbers: Iterable[int]) -> np.ndarray:
     """[N] for rows [N, ...]: each row's CRC-32, started from its number so that a row in the wrong place fails."""
-    content, size = memoryview(rows.tobytes()), prod(rows.shape[1:]) * rows.itemsize
-    sums = [zlib.crc32(content[place * size : (place + 1) * size], number) for place, number in enumerate(numbers)]
-    return np.array(sums, dtype=CHECKSUM_TYPE)
+    as_bytes = np.frombuffer(rows.tobytes(), f"V{prod(rows.shape[1:]) * rows.itemsize}").tolist()
+    return np.fromiter(map(zlib.crc32, as_bytes, numbers), CHECKSUM_TYPE, len(rows))
 
 
 class MappedFile:
