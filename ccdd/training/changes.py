@@ -61,7 +61,8 @@ def identity(config: dict[str, Any]) -> dict[str, Any]:
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
     """Key → a line about it. An option that only one side has belongs to another choice, such as a kind of data."""
     before, after = ADDED_KEYS | flatten(with_optimizer_name(old)), flatten(with_optimizer_name(new))
-    changed = (key for key in after if key in before and before[key] != after[key] and key not in UNRECORDED)
+    ignored = (*UNRECORDED, "plugins")  # a checkpoint does not keep them
+    changed = (key for key in after if key in before and before[key] != after[key] and key not in ignored)
     return {key: f"  {key}: {before[key]} → {after[key]}" for key in changed}
 
 

@@ -41,6 +41,7 @@ def _quiet_libraries() -> None:
         "You have overridden `transfer_batch_to_device` in `LightningModule`",
         "Be aware that when using `ckpt_path`, callbacks",
         "The `srun` command is available",
+        "`broadcast_buffers` is deprecated",  # torch 2.11 has nothing in its place
         ".*LeafSpec",
         "GPU available but not used",
     ):
