@@ -11,6 +11,8 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # `datasets` would report each local file that it reads
 os.environ["OMP_NUM_THREADS"] = "1"  # test processes share the cores
 torch.set_num_threads(1)
+# So that `auto` is float32 on any CPU. Tests of bf16 ask for it, and torch emulates it where it must.
+torch.cpu._is_avx512_bf16_supported = lambda: False
 
 
 def pytest_collection_modifyitems(items):

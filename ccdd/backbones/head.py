@@ -12,6 +12,7 @@ from ccdd.diffusion.denoiser import Criterion
 # Logits held at once. A GPU wants large products; on a CPU a chunk should not outgrow the weights by much.
 CHUNK_ELEMENTS = {"cuda": 2**28, "cpu": 2**22}
 MIN_CHUNK_ROWS = 256
+SLAB_ELEMENTS = 2**19  # logits that each CPU thread takes at once between two products, so that they stay in its cache
 ALIGNMENT = 64  # matrix kernels are slow on a vocabulary that is not a multiple of this
 
 # (logits [n, V], which it may overwrite; their rows) → the summed loss, and its gradient in the logits
@@ -22,44 +23,68 @@ def aligned(vocab_size: int) -> int:
     return -(-vocab_size // ALIGNMENT) * ALIGNMENT
 
 
-def chunk_rows(columns: int, device_type: str) -> int:
-    return max(1, CHUNK_ELEMENTS[device_type] // columns // MIN_CHUNK_ROWS) * MIN_CHUNK_ROWS
+def chunk_rows(columns: int, device_type: str, least: int = 1) -> int:
+    return max(1, max(least, CHUNK_ELEMENTS[device_type] // columns) // MIN_CHUNK_ROWS) * MIN_CHUNK_ROWS
 
 
-def chunks(hidden: Tensor, columns: int) -> Iterator[slice]:
-    size = chunk_rows(columns, hidden.device.type)
+def chunks(hidden: Tensor, columns: int, least: int = 1) -> Iterator[slice]:
+    size = chunk_rows(columns, hidden.device.type, least)
     return (slice(start, start + size) for start in range(0, len(hidden), size))
 
 
+def _in_slabs(loss_and_gradient: LossAndGradient, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+    """The gradient comes in the precision of the logits, and on a CPU in their place."""
+    if logits.is_cuda:
+        loss, gradient = loss_and_gradient(logits, rows)
+        return loss, gradient.to(logits.dtype)
+    start, losses = rows.start, []
+    for slab in logits.split(max(2, SLAB_ELEMENTS * torch.get_num_threads() // logits.shape[1])):
+        loss, gradient = loss_and_gradient(slab, slice(start, start := start + len(slab)))
+        slab.copy_(gradient)
+        losses.append(loss)
+    return torch.stack(losses).sum(), logits
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    if total is None:
+        return (left @ right).to(dtype)
+    return total.addmm_(left, right) if left.dtype == dtype else total.add_(left @ right)
+
+
 class _ChunkedLoss(torch.autograd.Function):
-    """Takes each chunk's gradients during the forward pass, so logits are neither kept nor computed twice."""
+    """Takes each chunk's gradients during the forward pass, so logits are never computed twice.
+
+    Only the last chunk's weight gradient waits for the backward pass. With a single chunk, that spares a pass over it.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, loss_and_gradient: LossAndGradient) -> Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         total, d_hidden, d_bias = weight.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(bias)
-        d_weight = torch.empty_like(weight) if len(hidden) and dtype == weight.dtype else torch.zeros_like(weight)
         with torch.autocast(device, enabled=False):
             inputs, matrix, offset = hidden.to(dtype), weight.to(dtype), bias.to(dtype)
-            for rows in chunks(hidden, len(weight)):
-                loss, d_logits = loss_and_gradient(F.linear(inputs[rows], matrix, offset), rows)
-                total += loss
-                d_bias += d_logits.sum(0, dtype=bias.dtype)
-                d_logits = d_logits.to(dtype)
-                d_hidden[rows] = d_logits @ matrix
-                if dtype == weight.dtype:
-                    d_weight.addmm_(d_logits.T, inputs[rows], beta=rows.start > 0)
-                else:
-                    d_weight += d_logits.T @ inputs[rows]
+            d_weight, d_logits, last = None, inputs.new_empty(0, len(weight)), inputs[:0]
+            for rows in chunks(hidden, len(weight), least=weight.shape[1]):
+                if len(last):
+                    d_weight = _add_product(d_weight, d_logits.T, last, weight.dtype)
                 del d_logits  # before the next chunk is made
-        ctx.gradients = d_hidden, d_weight, d_bias
+                loss, d_logits = _in_slabs(loss_and_gradient, F.linear(last := inputs[rows], matrix, offset), rows)
+                total += loss
+                d_bias += d_logits.sum(0)
+                d_hidden[rows] = d_logits @ matrix
+        ctx.kept = d_hidden, d_weight, d_bias, d_logits, last
         return total
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None  # handed over, so that autograd need not copy them
-        return *(gradient.mul_(d_total) for gradient in gradients), None
+        (d_hidden, d_weight, d_bias, d_logits, last), ctx.kept = ctx.kept, None  # handed over, and so not copied
+        with torch.autocast(d_total.device.type, enabled=False):
+            scaled = (last.to(d_bias.dtype) * d_total).to(last.dtype)
+            d_weight = _add_product(
+                None if d_weight is None else d_weight.mul_(d_total), d_logits.T, scaled, d_bias.dtype
+            )
+        return d_hidden.mul_(d_total), d_weight, d_bias.mul_(d_total), None
 
 
 def _precise(logits: Tensor) -> Tensor:
@@ -92,9 +117,10 @@ class VocabularyHead(nn.Module):
 
     def __init__(self, width: int, vocab_size: int, mask_id: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(aligned(vocab_size), width))
+        self.weight = nn.Parameter(torch.empty(aligned(vocab_size), width))
+        nn.init.constant_(self.weight, 0)
         self.bias = nn.Parameter(torch.zeros(aligned(vocab_size)))
-        ids = torch.arange(aligned(vocab_size), device="cpu")  # also where the weights are made without storage
+        ids = torch.arange(aligned(vocab_size))
         self.register_buffer("banned", (ids == mask_id) | (ids >= vocab_size), persistent=False)
         self.kernel: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = _cross_entropy_in_place
 
@@ -140,7 +166,7 @@ class VocabularyHead(nn.Module):
     def weighted_loss(self, hidden: Tensor, criterion: Criterion, weights: Tensor) -> Tensor:
         def loss_and_gradient(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
             with torch.enable_grad():
-                logits = _precise(logits).requires_grad_()
+                logits = _precise(logits).detach().requires_grad_()
                 loss = (criterion(logits, rows) * weights[rows]).sum()
             return loss.detach(), torch.autograd.grad(loss, logits)[0]
 

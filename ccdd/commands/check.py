@@ -64,6 +64,7 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], str]]]:
 
     from ccdd.common.devices import can_compile, device_name, has_bf16, pick_device, uses_bf16
     from ccdd.training import checks
+    from ccdd.training.collective import add_across
 
     device = pick_device(settings.device)
     bf16, layers = uses_bf16(settings.precision, device), f"layers={settings.layers}"
@@ -81,7 +82,7 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], str]]]:
         yield f"{dispatch} experts", partial(checks.dispatch, experts, dispatch, device, bf16)
     present = torch.cuda.device_count() if device.type == "cuda" else 1
     if (count := present if settings.devices == "auto" else settings.devices) > 1:
-        yield f"{count} devices", partial(checks.collective, device.type, count)
+        yield f"{count} devices", partial(add_across, device.type, count)
     yield "save and resume", partial(_save_and_resume, settings, device.type)
 
 

@@ -6,6 +6,7 @@ import sys
 
 from ccdd import __version__
 from ccdd.commands.console import exit_status, log_to_console
+from ccdd.common.process import keep_freed_memory, share_cores
 
 COMMANDS = {
     "train": "Train a model, or resume or fine-tune one.",
@@ -56,6 +57,8 @@ def _run(command: str, arguments: list[str]) -> None:
         print(_help(command, options, flags.config_dir))
         return
     log_to_console()
+    share_cores()
+    keep_freed_memory()
     if flags.multirun:
         from ccdd.commands.multirun import plan_sweep
 

@@ -262,7 +262,7 @@ class DiffusionModule(OptimizingModule):
         trainer, fitting = self.trainer, self.trainer.state.fn == "fit"
         self.latest |= figures
         tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in figures.items()}
-        self.log_dict(tensors, logger=not fitting, batch_size=1, sync_dist=not trainer.training)
+        self.log_dict(tensors, logger=False if fitting else None, batch_size=1, sync_dist=not trainer.training)
         for logger in self.loggers if fitting and not trainer.sanity_checking else ():
             logger.log_metrics(figures, step=self.global_step)
 

@@ -60,14 +60,16 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def _update(self, matrices: list[Any]) -> None:
-        """A step that `found_inf` flags leaves weights and momenta as they are, as in a fused optimizer."""
-        group = self.param_groups[0]
+        """Obeys `grad_scale` and `found_inf`, as a fused optimizer does."""
+        group, scale = self.param_groups[0], getattr(self, "grad_scale", None)
         taken = 1 - getattr(self, "found_inf", torch.zeros((), device=matrices[0].device))
         directions = []
         for matrix in matrices:
             if not self.state[matrix]:  # AdamW reads a step from each state that it loads
                 self.state[matrix].update(step=taken.new_zeros(()), momentum=torch.zeros_like(matrix))
             momentum, gradient = self.state[matrix]["momentum"], matrix.grad.nan_to_num(0, 0, 0)
+            if scale is not None:
+                _local(gradient).div_(scale.nan_to_num(1, 1))
             _local(momentum).lerp_(_local(gradient), taken * (1 - MOMENTUM))
             direction = gradient.lerp_(momentum, MOMENTUM).to(self.dtype)  # Nesterov's
             directions.append(direction.full_tensor() if isinstance(direction, DTensor) else direction)

@@ -1,7 +1,5 @@
 """Our optimizers, and clipping that skips a non-finite step without waiting for the device."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -35,11 +33,13 @@ def clip_gradients(optimizer: torch.optim.Optimizer, largest_norm: float) -> Ten
     weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
     norm = nn.utils.get_total_norm([weight.grad for weight in weights], foreach=True)
     whole = norm.full_tensor() if isinstance(norm, DTensor) else norm
-    if whole.is_cuda or not whole + 1e-6 <= (largest_norm or math.inf):  # a CPU can look, and spare a pass
-        nn.utils.clip_grads_with_norm_(weights, largest_norm or math.inf, norm, foreach=True)
     if optimizer.defaults.get("fused"):
-        # GradScaler's protocol: a fused optimizer that finds this flag set leaves weights and moments alone.
-        vars(optimizer).update(grad_scale=None, found_inf=(~whole.isfinite()).float())
+        # GradScaler's protocol. The optimizer divides by the scale as it reads each gradient, which spares a pass
+        # over them all, and with the flag set it leaves weights and moments alone.
+        scale = ((whole + 1e-6) / largest_norm).clamp(min=1) if largest_norm else None
+        vars(optimizer).update(grad_scale=scale, found_inf=(~whole.isfinite()).float())
     elif not whole.isfinite():
         optimizer.zero_grad()
+    elif largest_norm:
+        nn.utils.clip_grads_with_norm_(weights, largest_norm, norm, foreach=True)
     return whole

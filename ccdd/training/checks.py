@@ -1,13 +1,10 @@
 """The trials of `ccdd check`. Each returns what it found, or raises."""
 
-import tempfile
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ccdd.backbones.dense import Dense
@@ -88,26 +85,6 @@ def dispatch(settings: TrainSettings, name: Any, device: torch.device, bf16: boo
     timed.dispatch, states = name, torch.randn(1, positions, width, device=device)
     seconds = seconds_for(lambda: backward(timed, states, bf16), device)
     return f"gradients within {worst:.0e}; {1000 * seconds:.3g} ms for {positions:,} positions of width {width}"
-
-
-def _add_ranks(rank: int, count: int, kind: str, meeting: str) -> None:
-    device = torch.device("cuda", rank) if kind == "cuda" else CPU
-    backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, meeting, timedelta(seconds=60), world_size=count, rank=rank)
-    values = torch.full((2**20,), rank + 1.0, device=device)
-    dist.all_reduce(values)
-    if not (values == count * (count + 1) / 2).all():
-        raise Mismatch(f"rank {rank} got a wrong sum")
-    dist.destroy_process_group()
-
-
-def collective(kind: str, count: int) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            torch.multiprocessing.spawn(_add_ranks, (count, kind, Path(folder, "ranks").as_uri()), nprocs=count)
-        except torch.multiprocessing.ProcessRaisedException as error:  # its message is a traceback
-            raise Mismatch(str(error).strip().splitlines()[-1]) from error
-    return "every rank got the right sum"
 
 
 def compare_runs(whole: Path, resumed: Path, exact: bool) -> str:

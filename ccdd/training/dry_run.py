@@ -67,7 +67,11 @@ def estimate(
     blocks = sum(weight.numel() for weight in module.denoiser.blocks.parameters())
     stored = 4 * parameters * (4 if settings.ema else 3)  # weights, two moments and the average
     state = (stored + 4 * parameters) / (devices if settings.trainer.strategy == "fsdp" else 1)
-    logits = 4 * len(head.weight) * min(pass_rows * settings.seq_len, chunk_rows(len(head.weight), device.type))
+    logits = (
+        4
+        * len(head.weight)
+        * min(pass_rows * settings.seq_len, chunk_rows(len(head.weight), device.type, head.weight.shape[1]))
+    )
     working = 2 * logits + 8 * head.weight.numel()
     frozen = (
         sum(weight.nbytes for weight in encoder.model.parameters()) if isinstance(encoder, ContextualEncoder) else 0

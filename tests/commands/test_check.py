@@ -5,6 +5,7 @@ from ccdd.backbones import experts, head
 from ccdd.callbacks import checkpoint_io
 from ccdd.commands.main import main
 from ccdd.training import checks
+from tests.support.runs import LOOPBACK
 
 EAGER = ("check", "device=cpu", "compile=false")
 
@@ -12,6 +13,7 @@ EAGER = ("check", "device=cpu", "compile=false")
 @pytest.fixture(autouse=True)
 def small(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK["GLOO_SOCKET_IFNAME"])
     monkeypatch.setitem(checks.TIMED_EXPERTS, "cpu", (16, 64))
 
 

@@ -22,7 +22,8 @@ NOISE = Noise(torch.arange(16), (0,))
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(head, "chunk_rows", lambda columns, device: 5)
+    monkeypatch.setattr(head, "chunk_rows", lambda columns, device, least: 5)
+    monkeypatch.setattr(head, "SLAB_ELEMENTS", 1)
 
 
 def watched(model):

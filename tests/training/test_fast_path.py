@@ -1,21 +1,24 @@
 """What a GPU's speed depends on, as far as a CPU can show it."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import metrics
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ccdd.backbones.dense import Dense
 from ccdd.commands.config import read_settings
+from ccdd.common import devices
 from ccdd.common.options import validated
 from ccdd.data.batch import Batch
 from ccdd.encoders.build import restore_encoder
 from ccdd.models.model import Model
 from ccdd.training.assemble import make_module, untrained_spec
 from ccdd.training.settings import TrainSettings
-from tests.support.runs import SMALL, evaluate
+from tests.support.runs import ROOT, SMALL, evaluate, stored, train
 
 MODELS = ["mdlm", "mdit", "mmdit", "moedit", "gidd", "ar", "looped"]
 
@@ -99,6 +102,51 @@ def test_compiled_steps_have_no_graph_break_and_do_not_recompile(name, bf16):
     found = [gradients(module, data, bf16) for data in batches][-1]
     assert counter.frame_count == 2  # one graph for all the blocks, and one for the head
     assert (found - expected).norm() < (0.02 if bf16 else 1e-5) * expected.norm()
+
+
+@pytest.mark.parametrize("options", ["mdit", "mmdit", "moedit layers=modern", "ar", "looped"])
+def test_inductors_kernels_give_the_gradients_of_plain_float32(options):
+    if not shutil.which("g++"):
+        pytest.skip("needs a C++ compiler")
+    torch.compiler.reset()
+    module, generated = make(*options.split()), metrics.generated_kernel_count
+    expected = gradients(module, batch())
+    module.denoiser.tune("split", compile=True, options={"fx_graph_cache": False})
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        assert (gradients(module, batch()) - expected).norm() < 1e-5 * expected.norm()
+    assert metrics.generated_kernel_count > generated
+
+
+def test_auto_compiles_a_long_run_and_goes_on_without_a_compiler(monkeypatch):
+    cpu, short, long = torch.device("cpu"), make("mdit"), make("mdit")
+    monkeypatch.setattr(devices, "can_compile", lambda device: True)
+    short.tune(cpu, bf16=False, steps=1000)
+    long.tune(cpu, bf16=False, steps=100_000)
+    assert (short.compiled, long.compiled) == (False, True)
+    monkeypatch.undo()
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}):
+        assert not devices.can_compile.__wrapped__(cpu)
+
+
+def test_auto_is_bf16_on_a_cpu_that_has_it_and_a_run_keeps_the_precision_that_it_began_in(tmp_path, monkeypatch):
+    def in_bf16(folder, *options):
+        return stored(train(folder, "trainer.precision=auto", *options))["ccdd"]["resolved"]["bf16"]
+
+    assert not in_bf16(tmp_path / "old", "max_steps=1")
+    (tmp_path / "released/checkpoints").mkdir(parents=True)
+    shutil.copy(ROOT / "tests/formats/format1.ckpt", tmp_path / "released/checkpoints/last.ckpt")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    assert in_bf16(tmp_path / "new", "max_steps=1")
+    assert not in_bf16(tmp_path / "old", "max_steps=2")
+    recipe = ("model=moedit", "data=grids", "size.width=8", "size.depth=1", "size.cond_dim=2", "optimizer.lr=0.03")
+    assert not in_bf16(tmp_path / "released", *recipe, "max_steps=7")
+    assert stored(tmp_path / "released")["ccdd"]["resolved"]["validation_seed"] == 1
+
+
+def test_likelihoods_in_bf16_stay_within_a_fifth_of_a_percent(trained, tmp_path):
+    fast, plain = (evaluate(trained, tmp_path, f"precision={name}") for name in ("bf16-mixed", "32-true"))
+    for name in ("ppl_bound", "ppl_paper", "nll_joint_bound"):
+        assert fast[name] == pytest.approx(plain[name], rel=0.002) and fast[name] != plain[name]
 
 
 def test_the_speed_task_times_named_models_and_checkpoints(trained, tmp_path):

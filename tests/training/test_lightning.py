@@ -82,7 +82,7 @@ def test_epochs_give_the_cosine_its_length_and_lightnings_callbacks_see_the_figu
 
 
 def test_time_and_early_stopping_end_a_run_without_a_length():
-    module, data = build("model=mdlm", "batch_size=64", "max_steps=2")
+    module, data = build("model=mdlm", "batch_size=64", "max_steps=1")
     watch, stop = Watch(), EarlyStopping("val/ppl_bound", min_delta=1e6, patience=1)
     fitter = trainer(max_time="00:00:10:00", callbacks=[watch, stop])
     fitter.fit(module, data)

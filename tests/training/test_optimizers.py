@@ -1,14 +1,16 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 
-from ccdd.common.history import read_history
+import ccdd
 from ccdd.modules.muon import orthogonalise
 from ccdd.modules.optimizer import build_optimizer, clip_gradients, set_hyperparameters
 from ccdd.modules.settings import OptimizerSettings
+from ccdd.modules.trial import backpropagate
 from tests.support.models import random_backbone
-from tests.support.runs import assert_same_state, refusal, stored, train, train_arguments
+from tests.support.runs import SMALL, STORIES, assert_same_state, refusal, stored, train, train_arguments
 
 MUON = OptimizerSettings(name="muon", lr=0.01, weight_decay=0.1)
 MODERN = ("layers=modern", "optimizer=muon")
@@ -72,10 +74,17 @@ def test_a_non_finite_gradient_changes_no_weight_and_no_state(name):
 
 
 @pytest.mark.parametrize("model", ["mdlm", "mdit", "mmdit", "moedit", "gidd", "ar", "looped"])
-def test_modern_layers_learn_with_muon(tmp_path, model):
-    options = (f"model={model}", "max_steps=8", "validate_every=4", "optimizer.lr=0.03", "validation.samples=0")
-    history = read_history(train(tmp_path, *MODERN, *options))
-    assert history[8]["val/ppl_bound"] < history[4]["val/ppl_bound"]
+def test_modern_layers_learn_with_muon(model):
+    """It learns a few rows by heart, which the head's first bias cannot do for it."""
+    module, data = ccdd.build(*SMALL, *STORIES, *MODERN, f"model={model}", "model.dropout=0")
+    optimizer, batch, losses = build_optimizer(MUON, module.denoiser, False), next(iter(data.train_dataloader())), []
+    set_hyperparameters(optimizer, replace(MUON, lr=0.03), 0, 1)
+    for _ in range(12):
+        losses.append(backpropagate(module, batch, bf16=False)[0])
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < 0.7 * losses[0]
+    assert all(matrix.any() for matrix in module.denoiser.hidden_matrices())
 
 
 def test_muon_resumes_exactly_and_no_other_optimizer_takes_its_state(tmp_path, capsys):
@@ -94,3 +103,16 @@ def test_an_optimizer_by_its_target_follows_our_schedule_and_is_not_stored_as_a_
     assert checkpoint["ccdd"]["config"]["optimizer"]["_target_"] == "SGD"
     assert "SGD → None" in refusal(capsys, train_arguments(tmp_path, "optimizer.warmup_steps=10"))
     assert "speed" in refusal(capsys, train_arguments(tmp_path / "other", options[0], "+optimizer.speed=1"))
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_clipping_inside_the_step_equals_clipping_before_it(name):
+    networks = random_backbone("mdlm"), random_backbone("mdlm")
+    inside, before = (build_optimizer(OptimizerSettings(name), network, bf16=False) for network in networks)
+    for step, limit in enumerate((1.0, 1e6, 5.0)):
+        for network in networks:
+            with_gradients(network, step)
+        assert clip_gradients(inside, limit) == torch.nn.utils.clip_grad_norm_(networks[1].parameters(), limit)
+        inside.step(), before.step()
+    torch.testing.assert_close(inside.state_dict()["state"], before.state_dict()["state"])
+    torch.testing.assert_close(*(network.state_dict() for network in networks))

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 import socket
 
@@ -12,6 +13,7 @@ from ccdd.commands.main import main
 from ccdd.common.history import read_history
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import ContextualEncoder
+from ccdd.training.changes import differences
 from tests.support.runs import assert_same_state, evaluate, refusal, sample, stored, train
 
 
@@ -174,6 +176,14 @@ def test_on_uniformly_random_text_the_bound_holds_and_the_papers_figure_does_not
     assert 8 - 2 * results["ppl_bound_stderr"] < results["ppl_bound"] < 8.6
     assert results["nll_joint_bound"] > math.log(8)
     assert results["ppl_paper"] < 6
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in group_options("experiment") if not re.search("lm1b|owt|paper|leak|few_shot", name)]
+)
+def test_our_own_experiments_train_the_baseline_as_they_train_ccdd(name):
+    joint, baseline = (read_settings("train", [f"experiment={name}", f"model={model}"]) for model in ("mdit", "mdlm"))
+    assert {key.split(".")[0] for key in differences(joint, baseline).keys() - {"model.name"}} <= {"p_r", "sampler"}
 
 
 @pytest.mark.parametrize("name", group_options("experiment"))
