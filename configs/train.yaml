@@ -19,6 +19,7 @@ output_dir: null  # null is runs/<model>-<size>-<data>-<hash of the settings>; t
 checkpoint: null  # a model to fine-tune
 dry_run: false  # check the config and data and print the costs, without training
 allow_changes: false  # resume although the optimizer or the loss has other settings
+former: {}  # set by an experiment whose recipe has changed: the values with which its earlier runs resume
 cache_dir: null  # for tokens and latents; null is $CCDD_CACHE, or ~/.cache/ccdd
 workers: null  # threads that tokenize; null is one for each core
 plugins: []  # modules to import first, which register parts of your own

@@ -86,11 +86,8 @@ class TextDataModule(LightningDataModule):
     def load_from_checkpoint(cls, checkpoint_path: str | Path, **_: Any) -> Self:  # type: ignore[override]
         """The data of a `.ckpt` file's run. Lightning's own method would import what a checkpoint names."""
         stored = torch.load(checkpoint_path, map_location="cpu", weights_only=True, mmap=True)["ccdd"]
-        return cls.from_config(
-            stored["config"],
-            make_source(as_stored(stored["config"]["data"])),
-            Tokenizer.from_state(stored["model"]["tokenizer"]),
-        )
+        source = make_source(as_stored(stored["config"]["data"]))
+        return cls.from_config(stored["config"], source, Tokenizer.from_state(stored["model"]["tokenizer"]))
 
     @classmethod
     def from_config(cls, config: dict[str, Any], source: Source, tokenizer: Tokenizer) -> Self:

@@ -11,7 +11,7 @@ from ccdd.training.released import ADDED_KEYS
 log = logging.getLogger(__name__)
 
 # These describe the invocation, not the run.
-UNRECORDED = ("output_dir", "dry_run", "allow_changes")
+UNRECORDED = ("output_dir", "dry_run", "allow_changes", "former")
 # These leave every weight as it would have been, to rounding. Under a cosine decay max_steps does not, but extending
 # a run is what it is for.
 FREE = (
@@ -43,7 +43,7 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under their dotted keys. A plug-in's `options` stay whole, so that one left out is a change."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        nested = isinstance(value, dict) and key != "options"
+        nested = isinstance(value, dict) and key not in ("options", "former")
         flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
     return flat
 
@@ -87,6 +87,20 @@ def check_resume(old: dict[str, Any], new: dict[str, Any], where: str, same_text
     return list(changes.values())
 
 
+def _set(config: dict[str, Any], key: str, value: Any) -> None:
+    *section, name = key.split(".")
+    (config[section[0]] if section else config)[name] = value
+
+
+def keep_former_recipe(config: dict[str, Any], before: dict[str, Any], chosen: Collection[str]) -> None:
+    """A run that began before its experiment moved to other layers goes on with the experiment's `former` values."""
+    former, theirs = flatten(config["former"]), ADDED_KEYS | flatten(before)
+    if "layers" not in chosen and former.get("layers") == theirs["layers"]:
+        for key, value in former.items():
+            if not within(key, chosen):
+                _set(config, key, value)
+
+
 def _asks_for_latents(
     config: dict[str, Any], parent: dict[str, Any], usual: dict[str, Any], chosen: Collection[str]
 ) -> bool:
@@ -108,8 +122,7 @@ def inherit(config: dict[str, Any], parent: dict[str, Any], defaults: dict[str, 
     for key, value in theirs.items():
         by_command = key in chosen if key.startswith("model.") and key != "model.name" else within(key, chosen)
         if within(key, INHERITED) and key in ours and ours[key] == usual.get(key) and not by_command:
-            *section, name = key.split(".")
-            (config[section[0]] if section else config)[name] = value
+            _set(config, key, value)
     changes = differences(theirs, config)
     conflicts = [line for key, line in changes.items() if key in theirs and within(key, BINDING)]
     if "encoder.name" in theirs and (theirs["encoder.name"] is None) != (config["encoder"]["name"] is None):

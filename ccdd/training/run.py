@@ -18,7 +18,7 @@ from ccdd.evaluation.tables import print_table
 from ccdd.models.checkpoint import FOLDER, LAST
 from ccdd.models.spec import ModelSpec
 from ccdd.training import assemble
-from ccdd.training.changes import check_resume, identity, inherit
+from ccdd.training.changes import check_resume, identity, inherit, keep_former_recipe
 from ccdd.training.commits import Commits
 from ccdd.training.dry_run import estimate
 from ccdd.training.folder import RunFolder, claimed
@@ -77,6 +77,8 @@ def _train(
 ) -> None:
     folder = open_folder(Path(str(config["output_dir"])).expanduser()) if config["output_dir"] else None
     parent = None
+    if folder is not None and folder.stored:
+        keep_former_recipe(config, folder.stored["config"], chosen)
     if config["checkpoint"] is not None and folder is not None and folder.stored:  # its parent may be gone by now
         inherit(config, folder.stored["config"], defaults(), chosen)
     elif config["checkpoint"] is not None:

@@ -150,6 +150,7 @@ class TrainSettings:
     cache_dir: str | None
     workers: PositiveInt | None
     allow_changes: bool
+    former: dict[str, Any]
     dry_run: bool
 
     def __post_init__(self) -> None:
