@@ -76,7 +76,7 @@ def test_a_non_finite_gradient_changes_no_weight_and_no_state(name):
 @pytest.mark.parametrize("model", ["mdlm", "mdit", "mmdit", "moedit", "gidd", "ar", "looped"])
 def test_modern_layers_learn_with_muon(model):
     """It learns a few rows by heart, which the head's first bias cannot do for it."""
-    module, data = ccdd.build(*SMALL, *STORIES, *MODERN, f"model={model}", "model.dropout=0")
+    module, data = ccdd.build(*SMALL, *STORIES, *MODERN, f"model={model}", "model.learned_positions=true")
     optimizer, batch, losses = build_optimizer(MUON, module.denoiser, False), next(iter(data.train_dataloader())), []
     set_hyperparameters(optimizer, replace(MUON, lr=0.03), 0, 1)
     for _ in range(12):
