@@ -65,6 +65,10 @@ def test_every_line_that_an_open_quote_swallows_counts(write, read):
         read(valid=path, max_bad_records=5, **SKIP)
 
 
+def test_a_tsv_field_that_may_span_lines_is_skipped_whole(write, read):
+    assert read(valid=write("a.tsv", 'text\none\n"first\nsecond\nthird"\ntwo\n'), **SKIP) == ["one", "two"]
+
+
 def test_a_cut_off_archive_ends_at_the_same_record_from_any_anchor(write, cache):
     random = Random(0)
     texts = [random.randbytes(100).hex() for _ in range(3000)]

@@ -112,17 +112,18 @@ class _Rows:
 def read_delimited(lines: Lines, columns: Columns, start: Anchor, dialect: Dialect) -> Iterator[Record | BadRecord]:
     """What `dialect` leaves as None is worked out from the first row."""
     usual, delimiter, quotes, header = dialect.usual, dialect.delimiter, dialect.quotes, dialect.header
+    released = dialect.released
     first = next((line for line in lines if line.strip(DELIMITERS + " \n")), "")
     if declared := re.fullmatch(r'"?sep=(.)"?\n', first):  # Excel's way to name the delimiter
         first, delimiter = next(lines, ""), delimiter or declared[1]
     if not first.strip():
         return
-    if delimiter is None and not header and not dialect.released:
+    if delimiter is None and not header and not released:
         _require_one_delimiter(lines, usual)
     delimiter = delimiter or (_header_delimiter(first, usual, columns) if header else usual)
     quoted = quotes if quotes is not None else usual != "\t" or delimiter != "\t" or (header and '"' in first)
     later = first.split(delimiter)[1:]
-    spaced = (header or (quoted and not dialect.released)) and {field[:1] for field in later} == {" "}
+    spaced = (header or (quoted and not released)) and {field[:1] for field in later} == {" "}
     rows = _Rows(lines, first, delimiter, quoted, spaced)
     top = rows.read()
     if not isinstance(top, list):
@@ -130,7 +131,7 @@ def read_delimited(lines: Lines, columns: Columns, start: Anchor, dialect: Diale
     wanted = _wanted(top, columns, lines, header)
 
     lines.seek(start)
-    anchor = start
+    anchor, inside_quotes = start, False
     for number in count(start.number):
         row = top if number == 0 and not header else rows.read()
         if row is None:
@@ -151,12 +152,13 @@ def read_delimited(lines: Lines, columns: Columns, start: Anchor, dialect: Diale
             yield BadRecord(ReadError(cause, **advice), number)
         else:
             values = [row[index] for index in wanted]
-            if quotes is None and not quoted and _may_be_quoted(row, values, row is top, dialect.released):
+            if inside_quotes or (quotes is None and not quoted and _may_be_quoted(row, values, row is top, released)):
+                inside_quotes ^= len(row) == 1 and row[0].count('"') % 2 == 1  # a skipped field takes all its lines
                 cause = f"{place} has a field in quotes, which may or may not be text. Save the table as CSV."
                 yield BadRecord(ReadError(cause, quotes=QUOTES), number)
             elif record := columns.record(values, place, number, anchor):
                 yield record
-        anchor = lines.anchor(number + 1)
+        anchor = anchor if inside_quotes else lines.anchor(number + 1)
 
 
 def _wanted(top: list[str], columns: Columns, lines: Lines, header: bool) -> list[int]:
