@@ -26,6 +26,7 @@ from ccdd.models.model import LanguageModel
 from ccdd.sampling.settings import Sampler
 
 CELL_FORMAT = 1
+MAUVE_TEXTS = 500  # with fewer it has too few clusters to tell texts apart
 
 
 def _samplers(model: LanguageModel, options: dict[str, Any]) -> list[Sampler]:
@@ -97,6 +98,10 @@ class _Sweep:
         real = summarise([texts], language, judged)
         del real["nfe"]
         reference = Reference(split, spec.tokenizer, count, lambda: self.judge)
+        if self.settings.mauve and reference.size < MAUVE_TEXTS:
+            model.warn(
+                f"MAUVE flatters poor samples when it has only {reference.size} texts. Use {MAUVE_TEXTS} or more."
+            )
         real |= self._closeness(reference, [reference.real], split.key)
         training = training_split(job, model, self.settings.copied)
         setup = [device_name(job.device), job.batch_size]  # these move the seconds
