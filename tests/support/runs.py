@@ -8,7 +8,9 @@ import signal
 import socket
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -32,8 +34,14 @@ def train_arguments(folder, *options):
     return ["train", *SMALL, *data, *map(str, options), f"output_dir={folder}"]
 
 
-def train(folder, *options):
-    assert main(train_arguments(folder, *options)) == 0
+def _without_plot():
+    """Drawing loss.png takes a third of the time of a test's training."""
+    return mock.patch("ccdd.callbacks.progress.plot_losses")
+
+
+def train(folder, *options, plot=False):
+    with nullcontext() if plot else _without_plot():
+        assert main(train_arguments(folder, *options)) == 0
     return folder
 
 
@@ -109,7 +117,8 @@ def _rank(arguments, environment, sabotage):
     )  # normally read on import
     if sabotage:
         _sabotage(*sabotage)
-    sys.exit(main(arguments))
+    with _without_plot():
+        sys.exit(main(arguments))
 
 
 def free_port():

@@ -76,10 +76,10 @@ def test_no_side_file_blocks_a_resume(trained, tmp_path, capsys):
     for name in ("metrics.csv", "config.yaml", ".run_id"):
         (run / name).write_bytes(b"\xff\x00 my notes")
     for name in ("loss.png", "training_samples.jsonl"):
-        (run / name).unlink()
+        (run / name).unlink(missing_ok=True)
         (run / name).mkdir()
     (run / "checkpoints/.last.ckpt.0123456789abcdef.partial").write_bytes(b"left by a kill")
-    assert stored(train(run, "max_steps=7"))["global_step"] == 7
+    assert stored(train(run, "max_steps=7", plot=True))["global_step"] == 7
     assert "metrics.1.csv" in capsys.readouterr().err and list(read_history(run)) == [7]
     assert (run / "metrics.1.csv").read_bytes() == (run / "config.1.yaml").read_bytes() == b"\xff\x00 my notes"
     assert not list(run.glob("checkpoints/*.partial"))

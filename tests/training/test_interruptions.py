@@ -1,6 +1,7 @@
 """Data errors, background writes, damaged bytes, and all interruptions together in a random order."""
 
 import errno
+import json
 import os
 import random
 import re
@@ -11,19 +12,33 @@ import pytest
 import torch
 
 from ccdd.commands.main import main
+from ccdd.data.order import shuffled
 from ccdd.models.checkpoint import DamagedCheckpoint, read_checkpoint, write_checkpoint
 from ccdd.modules.base import DiffusionModule
+from tests.support.pretrained import TEXT
 from tests.support.runs import assert_same_state, launch, refusal, stored, train, train_arguments
 
 BACKGROUND = "trainer.background_checkpoints=true"
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_batch_that_one_rank_cannot_read_saves_the_step_before_it(trained, tmp_path, ranks):
-    assert launch(tmp_path, ranks=ranks, sabotage=("data", 3), victim=ranks - 1) == [1, 0][:ranks]
+def test_a_bad_line_in_a_stream_saves_the_run_which_can_then_skip_it(tmp_path, capsys, gpt2):
+    files = [tmp_path / f"{number}.jsonl" for number in range(4)]
+    for number, file in enumerate(files):
+        file.write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXT[number : number + 3]))
+    second = files[shuffled(1, 1, 4, 1)[0]]  # in the order of seed 1
+    options = ("data=text", f"data.train={tmp_path}/?.jsonl", "data.streaming=true", "data.lanes=1", "batch_size=2")
+    options += (f"data.valid={shutil.copy(second, tmp_path / 'valid.jsonl')}", f"tokenizer.name={gpt2}", "max_steps=12")
+    second.write_text(second.read_text() + '{"text": "cut off\n' + second.read_text())
+
+    message = refusal(capsys, train_arguments(tmp_path / "run", *options))
+    step = stored(tmp_path / "run")["global_step"]
+    assert f"{second.name}, line 4" in message and f"Step {step} is saved" in message and 0 < step < 12
+    assert_same_state(*(train(tmp_path / name, *options, "data.bad_records=skip") for name in ("run", "whole")))
+
+
+def test_a_batch_that_one_rank_cannot_read_saves_the_step_before_it(tmp_path):
+    assert launch(tmp_path, ranks=2, sabotage=("data", 3), victim=1) == [1, 0]
     assert stored(tmp_path)["global_step"] == 3
-    if ranks == 1:
-        assert_same_state(train(tmp_path), trained)
 
 
 def test_training_goes_on_while_a_copy_of_its_state_is_written(trained, tmp_path, monkeypatch):
@@ -92,6 +107,7 @@ def damage(file, chance):
     return f"{kind} at {at} of {file}"
 
 
+# CCDD_TEST_SEEDS=50 tries more orders.
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CCDD_TEST_SEEDS", 1))))
 def test_random_interruptions_end_in_the_same_weights_or_a_refusal(tmp_path, capsys, seed):
     chance, run, cache = random.Random(seed), tmp_path / "run", tmp_path / "cache"

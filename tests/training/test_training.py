@@ -28,7 +28,7 @@ from tests.support.runs import assert_same_state, evaluate, refusal, sample, sto
     ids=" ".join,
 )
 def test_every_model_learns_samples_and_evaluates(tmp_path, options):
-    run = train(tmp_path / "run", *options, "max_steps=24", "validate_every=4", "optimizer.lr=0.02")
+    run = train(tmp_path / "run", *options, "max_steps=24", "validate_every=4", "optimizer.lr=0.02", plot=True)
     history, measure = read_history(run), "nll_joint_bound" if "model=continuous" in options else "ppl_bound"
     assert history[24][f"val/{measure}"] < history[4][f"val/{measure}"]
     assert {"train/tokens_per_s", "train/mfu", "train/grad_norm", "train/token_loss"} <= history[24].keys()
