@@ -1,11 +1,7 @@
-import json
-import subprocess
-import sys
-
 import ccdd
 from ccdd.commands.config import read_settings
 from ccdd.commands.outputs import output_folder
-from tests.support.runs import ROOT
+from tests.support.refusals import assert_refused_without_torch
 
 MISTAKES = {
     "sample reveal=best": "Choose from ancestral",
@@ -17,21 +13,11 @@ MISTAKES = {
     "export weights=best": "weights is 'best'",
     "export checkpoint=/no/such/run": "no checkpoint at /no/such/run",
 }
-REFUSE_EACH = """
-import contextlib, io, json, sys
-from ccdd.commands.main import main
-for command, *options in map(str.split, sys.argv[1:]):
-    with contextlib.redirect_stderr(io.StringIO()) as message:
-        status = main([command, "checkpoint=tests/formats/export1", *options])
-    print(json.dumps([status, message.getvalue(), "torch" in sys.modules]))
-"""
 
 
 def test_a_bad_value_is_refused_before_torch_is_imported():
-    command = [sys.executable, "-c", REFUSE_EACH, *MISTAKES]
-    lines = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout.splitlines()
-    for (options, named), (status, message, imported) in zip(MISTAKES.items(), map(json.loads, lines), strict=True):
-        assert (status, imported) == (1, False) and named in message, (options, message)
+    model = " checkpoint=tests/formats/export1 "  # first, so that a mistake may replace it
+    assert_refused_without_torch({line.replace(" ", model, 1): named for line, named in MISTAKES.items()})
 
 
 def test_a_sweep_of_the_first_release_is_found_in_its_default_folder():

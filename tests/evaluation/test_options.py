@@ -1,6 +1,3 @@
-import json
-import subprocess
-import sys
 from dataclasses import fields
 from typing import get_type_hints
 
@@ -12,7 +9,7 @@ from ccdd.common.registry import lookup
 from ccdd.evaluation.icl.settings import IclOptions
 from ccdd.evaluation.probing.settings import ProbeOptions
 from ccdd.evaluation.settings import BUILT_IN
-from tests.support.runs import ROOT
+from tests.support.refusals import assert_refused_without_torch
 
 MISTAKES = {
     "task=perplexity task.draws=0": "draws is 0",
@@ -35,21 +32,10 @@ MISTAKES = {
     "task=probe task.capture=[4] steps=4": "from 0 to 3",
     "task=icl task.examples=7": "an even number",
 }
-REFUSE_EACH = """
-import contextlib, io, json, sys
-from ccdd.commands.main import main
-for options in sys.argv[1:]:
-    with contextlib.redirect_stderr(io.StringIO()) as message:
-        status = main(["evaluate", "checkpoint=.", *options.split()])
-    print(json.dumps([status, message.getvalue(), "torch" in sys.modules]))
-"""
 
 
 def test_a_bad_value_of_any_task_is_refused_before_torch_is_imported():
-    command = [sys.executable, "-c", REFUSE_EACH, *MISTAKES]
-    lines = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout.splitlines()
-    for (options, named), (status, message, imported) in zip(MISTAKES.items(), map(json.loads, lines), strict=True):
-        assert (status, imported) == (1, False) and named in message, (options, message)
+    assert_refused_without_torch({f"evaluate checkpoint=. {options}": named for options, named in MISTAKES.items()})
     assert {options.split()[0] for options in MISTAKES} == {f"task={name}" for name in group_options("task")}
 
 
