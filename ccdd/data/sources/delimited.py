@@ -43,8 +43,8 @@ def _require_one_delimiter(lines: Lines, usual: str) -> None:
 
     def splits_evenly(delimiter: str) -> bool:
         with suppress(csv.Error):
-            quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-            rows = csv.reader(filter(str.strip, lines.opening), delimiter=delimiter, quoting=quoting, strict=True)
+            quote = None if delimiter == "\t" else '"'
+            rows = csv.reader(filter(str.strip, lines.opening), delimiter=delimiter, quotechar=quote, strict=True)
             widths = {len(row) for row in islice(rows, ROWS_COMPARED)}
             return len(widths) == 1 and widths != {1}
         return False
@@ -145,8 +145,8 @@ def read_delimited(lines: Lines, columns: Columns, start: Anchor, dialect: Diale
             pass  # blank, or the header again where files were joined end to end
         elif len(row) != len(top):
             cause = (
-                f"{place} has {len(row)} fields, but the first row has {len(top)}. "
-                f"Put quotes around fields that hold {delimiter!r} or a line break, and delete any title above the table."
+                f"{place} has {len(row)} fields, but the first row has {len(top)}. Put quotes around fields "
+                f"that hold {delimiter!r} or a line break, and delete any title above the table."
             )
             advice = {"delimiter": " to the character between fields"} | ({} if quoted else {"quotes": "=true"})
             yield BadRecord(ReadError(cause, **advice), number)

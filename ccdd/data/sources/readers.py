@@ -62,8 +62,8 @@ def checked_encoding(name: str) -> str:
 
 
 def checked_delimiter(given: str | None) -> str | None:
-    by_name: dict[str | None, str] = {name: delimiter for delimiter, name in AS_TYPED.items()} | {"\\t": "\t"}
-    delimiter = by_name.get(given, given)
+    by_name = {name: delimiter for delimiter, name in AS_TYPED.items()} | {"\\t": "\t"}
+    delimiter = by_name.get(given or "", given)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         names = ", ".join(AS_TYPED.values())
         raise ReadError(f"The delimiter cannot be {given!r}. Leave it out.", delimiter=f" to one character, or {names}")
