@@ -76,7 +76,7 @@ class Backbone(nn.Module, ABC):
         """Forward floating-point operations of one block, for one token. By default, those of its matrices."""
         return 2 * sum(weight.numel() for weight in self.hidden_matrices()) // len(self.blocks)
 
-    def hidden_matrices(self) -> list[nn.Parameter]:
+    def hidden_matrices(self) -> list[Tensor]:
         """What Muon trains: the blocks' linear layers, except narrow ones such as the clocks' and the routers'."""
         layers = (module for module in self.blocks.modules() if isinstance(module, nn.Linear))
         return [layer.weight for layer in layers if min(layer.weight.shape) >= self.architecture.width]

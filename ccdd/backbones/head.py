@@ -138,6 +138,9 @@ class VocabularyHead(nn.Module):
 
         self.kernel = kernel
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"kernel": _cross_entropy_in_place}  # like any module, a copy is uncompiled
+
     @torch.no_grad()
     def start_at_unigram(self, tokens: Tensor) -> None:
         """Predict the frequencies of `tokens` [N]. Unseen tokens share about the chance of meeting a new one."""

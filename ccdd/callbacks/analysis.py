@@ -119,6 +119,9 @@ class InContextLearning(Analysis):
         self.library.load(options.experiments)  # a missing file stops the run now, and not at its first interval
         self.study: Study | None = None
 
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.study = None  # it holds the model of an earlier fit
+
     def measure(self, model: Model, seed: int, is_first_rank: bool) -> dict[str, float | None]:
         self.study = self.study or Study(model, self.options, self.library, fit=True)
         results = self.study.run(self.batch_size)[0]

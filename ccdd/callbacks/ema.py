@@ -1,5 +1,6 @@
 """An exponential moving average of the denoiser, kept beside the raw weights and used for evaluation."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ccdd.common.errors import require
+
+log = logging.getLogger(__name__)
 
 
 class EMA(Callback):
@@ -27,6 +30,8 @@ class EMA(Callback):
     def _attach(self, module: LightningModule) -> None:
         """Start from a checkpoint's average, else from the one kept for this module, else from its weights."""
         earlier = self.averages if module is self.module else self.restored
+        if module is not self.module:
+            module.register_load_state_dict_post_hook(self._forget)
         self.module, self.weights, self.averages = module, dict(module.named_parameters()), {}
         for name, weight in self.weights.items():
             average = earlier.get(name, weight)
@@ -34,6 +39,11 @@ class EMA(Callback):
                 average = distribute_tensor(average, weight.device_mesh, weight.placements, src_data_rank=None)
             self.averages[name] = average.detach().to(weight.device, copy=earlier is self.restored)
         self.restored = {}
+
+    def _forget(self, module: LightningModule, *_: Any) -> None:
+        """The average of its earlier weights says nothing about those that were loaded."""
+        if module is self.module:
+            self.module, self.weights, self.averages = None, {}, {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._attach(pl_module)
@@ -65,6 +75,8 @@ class EMA(Callback):
 
     @torch.inference_mode(False)  # an average that is made here must still be able to follow training
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit" and pl_module is not self.module and not self.restored:
+            log.warning("EMA has no average of these weights, so the raw ones are used. ckpt_path= loads a saved one.")
         self._attach(pl_module)
         self._swap()
 
@@ -74,12 +86,12 @@ class EMA(Callback):
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def add_average(self, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """A whole state dict: buffers are as they stand, and a tied weight is there under each of its names."""
         wholes = {}
         for name, average in self.averages.items():
             whole = average.full_tensor() if isinstance(average, DTensor) else average  # every rank takes part
-            if trainer.is_global_zero:
+            if pl_module.global_rank == 0:
                 wholes[id(self.weights[name])] = whole.cpu()
         named = pl_module.named_parameters(remove_duplicate=False)
         checkpoint["ema"] = checkpoint["state_dict"] | {name: wholes[id(w)] for name, w in named if id(w) in wholes}

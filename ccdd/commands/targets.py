@@ -1,6 +1,6 @@
 """Objects that the user's own config names by Hydra's `_target_`. Nothing from a checkpoint is ever passed here."""
 
-from collections.abc import Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from hydra.errors import InstantiationException
@@ -31,9 +31,6 @@ def optimizer_maker(options: dict[str, Any] | None) -> Any:
 
     if options is None:
         return None
-
-    def make(parameters: Iterable[torch.nn.Parameter]) -> torch.optim.Optimizer:
-        return instantiated(options, "optimizer", torch.optim.Optimizer, parameters)
-
+    make = partial(instantiated, options, "optimizer", torch.optim.Optimizer)
     make(iter([torch.nn.Parameter(torch.zeros(2, 2))]))
     return make

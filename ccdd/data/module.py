@@ -30,6 +30,12 @@ ENDLESS = 2**31 - 1
 VALIDATION_BATCH = 32
 
 
+def batches_done(trainer: Any) -> int:
+    """The number of the next training batch. A Trainer that overfits repeats the same numbers in each epoch."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    return (progress.current if trainer.overfit_batches else progress.total).processed
+
+
 @dataclass(frozen=True)
 class TrainingBatches:
     """Each pass goes on from where the Trainer stands. Given a length, Lightning stops there and never reads ahead."""
@@ -155,7 +161,7 @@ class TextDataModule(LightningDataModule):
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
     def _training_batches(self) -> Iterator[Batch]:
-        step = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed if self.trainer else 0
+        step = batches_done(self.trainer) if self.trainer else 0
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         if isinstance(self._text, Stream):
             self._position = self._position if step else None

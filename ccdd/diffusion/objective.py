@@ -50,15 +50,15 @@ class Corrupted(NamedTuple):
     needed: Tensor  # [B, L] bool: where the head is applied
     latents: Tensor | None = None  # [B, L, d], zero where they are dropped
     kept: Tensor | None = None  # [B] bool: the rows whose latents are not dropped
-    count: int | None = None  # how many positions are needed, if that is known without reading the device
+    head_rows: int | None = None  # how many positions are needed, if that is known without reading the device
 
     def positions(self) -> tuple[Tensor, Tensor, Tensor]:
         """The needed rows and columns, at a weight of 1. A known count is rounded up with others, at weight 0."""
         flat, length = self.needed.flatten(), self.needed.shape[1]
-        if self.count is None:
+        if self.head_rows is None:
             places = flat.nonzero()[:, 0]
         else:
-            places = (~flat).byte().argsort(stable=True)[: -(-self.count // ROUND) * ROUND]
+            places = (~flat).byte().argsort(stable=True)[: -(-self.head_rows // ROUND) * ROUND]
         return places // length, places % length, flat[places].float()
 
 
@@ -75,7 +75,7 @@ class Objective(ObjectiveOptions):
         With `count`, the sum of `head_rows`, nothing here waits for the device.
         """
         clean = clean if model.latent_dim else clean._replace(latents=None)
-        corrupted = self.corrupt(process, clean, noise, batch_size)._replace(count=count)
+        corrupted = self.corrupt(process, clean, noise, batch_size)._replace(head_rows=count)
         output = self.predict(model, clean, corrupted, noise)
         terms = self.score(model.head, process, clean, corrupted, output)
         return Losses(terms, int(corrupted.needed.sum()) if count is None else count, output.routing)

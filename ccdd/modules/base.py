@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
@@ -17,6 +17,8 @@ from ccdd.backbones.experts import choose_dispatch
 from ccdd.common.devices import repays_compiling
 from ccdd.common.errors import require
 from ccdd.data.batch import Batch, plain_batch
+from ccdd.data.module import TextDataModule, batches_done
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.noise import Noise, derive_seed
 from ccdd.diffusion.objective import Losses
 from ccdd.diffusion.process import Clean
@@ -92,11 +94,26 @@ class DiffusionModule(OptimizingModule):
         )
         self.compiled |= wanted
 
+    def _require_tokenizer(self, other: Tokenizer, owner: str) -> None:
+        require(
+            other.fingerprint == self.spec.tokenizer.fingerprint,
+            f"{owner} has another tokenizer than this module, so its ids mean other tokens.\n"
+            "For other text, save a checkpoint and build with checkpoint=<its path>, which keeps its tokenizer.",
+        )
+
+    def setup(self, stage: str) -> None:
+        if isinstance(data := self.trainer.datamodule, TextDataModule):  # type: ignore[attr-defined]
+            self._require_tokenizer(data.tokenizer, "The DataModule")
+
     def configure_model(self) -> None:
         trainer, strategy = self.trainer, self.trainer.strategy
         require(
             trainer.precision in ("32-true", "bf16-mixed"),
             f"The Trainer's precision is {trainer.precision}. Use bf16-mixed or 32-true.",
+        )
+        require(
+            not isinstance(strategy, FSDPStrategy | DeepSpeedStrategy),
+            f"{type(strategy).__name__} is not supported. To shard, use ModelParallelStrategy(tensor_parallel_size=1).",
         )
         if self.encoder is not None:
             self.encoder.to(strategy.root_device)
@@ -110,9 +127,10 @@ class DiffusionModule(OptimizingModule):
             fully_shard(self.denoiser, mesh=mesh, reshard_after_forward=False)  # the head is used after the pass
 
     def configure_callbacks(self) -> list[Callback]:
-        if any(isinstance(callback, Statistics) for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
+        trainer: Any = self.trainer
+        if any(isinstance(callback, Statistics) for callback in trainer.callbacks):
             return []
-        return [Statistics(self.trainer.log_every_n_steps, self.recipe.optimizer.max_skips)]
+        return [Statistics(trainer.log_every_n_steps, self.recipe.optimizer.max_skips)]
 
     def _noise(self, batch: Batch) -> Noise:
         return Noise(batch.index, ("train", self.recipe.seed, batch.step))
@@ -140,9 +158,8 @@ class DiffusionModule(OptimizingModule):
         if not self.trainer.training:
             first, self._rows_seen = self._rows_seen, self._rows_seen + rows
             return replace(batch, index=(first + batch.index) * ranks + self.global_rank)
-        step = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed
-        totals = {"step_rows": ranks * rows, "step_real": ranks * tokens, "step_scored": ranks * tokens}
-        return replace(batch, index=self.global_rank * rows + batch.index, step=step, **totals)
+        placed = replace(batch, index=self.global_rank * rows + batch.index, step=batches_done(self.trainer))
+        return replace(placed, step_rows=ranks * rows, step_real=ranks * tokens, step_scored=ranks * tokens)
 
     def losses(self, batch: Batch) -> Losses:
         clean, count = clean_batch(batch, self.spec, self.encoder), sum(batch.head_rows) if batch.head_rows else None
@@ -251,7 +268,8 @@ class DiffusionModule(OptimizingModule):
 
     def _uncompiled(self) -> AbstractContextManager:
         """Validation and sampling are brief and vary in shape, so compiling for them costs more than it saves."""
-        return torch.compiler.set_stance("force_eager") if self.compiled else nullcontext()
+        ours = self.compiled and not torch.compiler.is_compiling()  # a user may have compiled the whole module
+        return torch.compiler.set_stance("force_eager") if ours else nullcontext()
 
     def record(self, figures: dict[str, float]) -> None:
         """Log figures that already cover all ranks.
@@ -261,7 +279,9 @@ class DiffusionModule(OptimizingModule):
         """
         trainer, fitting = self.trainer, self.trainer.state.fn == "fit"
         self.latest |= figures
-        tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in figures.items()}
+        tensors = {
+            name: torch.tensor(value, dtype=torch.float64, device=self.device) for name, value in figures.items()
+        }
         self.log_dict(tensors, logger=False if fitting else None, batch_size=1, sync_dist=not trainer.training)
         for logger in self.loggers if fitting and not trainer.sanity_checking else ():
             logger.log_metrics(figures, step=self.global_step)
@@ -269,8 +289,12 @@ class DiffusionModule(OptimizingModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         resolved = {"bf16": self.bf16, "compile": self.compiled, "validation_seed": self.recipe.validation_seed}
         checkpoint["ccdd"] = {"format": FORMAT, "model": self.spec.state(), "resolved": resolved, **self.run}
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if hasattr(callback, "add_average"):  # Lightning leaves callbacks out when it saves the weights alone
+                callback.add_average(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._require_tokenizer(Tokenizer.from_state(checkpoint["ccdd"]["model"]["tokenizer"]), "The checkpoint")
         if checkpoint["ccdd"]["format"] == 1:  # it counted its steps in Lightning's loop for manual optimization
             loop = checkpoint["loops"]["fit_loop"]
             steps = loop["epoch_loop.manual_optimization.optim_step_progress"]

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from ccdd.modules.settings import MuonSettings
+
 COEFFICIENTS = (3.4445, -4.775, 2.0315)
 ITERATIONS = 5
-MOMENTUM = 0.95
 ADAMW_RMS = 0.2  # the usual size of an entry of AdamW's update
 BATCH_ELEMENTS = 2**24  # orthogonalised at once
 
@@ -35,9 +36,12 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class Muon(torch.optim.AdamW):
     """One parameter group in the model's order, so that a sharded run and a plain one store the same state."""
 
-    def __init__(self, weights: Iterable[nn.Parameter], matrices: Iterable[nn.Parameter], bf16: bool) -> None:
+    def __init__(
+        self, weights: Iterable[nn.Parameter], matrices: Iterable[Tensor], options: MuonSettings, bf16: bool
+    ) -> None:
         """`matrices` are among `weights`. `bf16` is the precision of the iterations."""
         super().__init__(weights, fused=True)
+        self.options = options
         self.matrices, self.dtype = list(matrices), torch.bfloat16 if bf16 else torch.float32
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -70,11 +74,11 @@ class Muon(torch.optim.AdamW):
             momentum, gradient = self.state[matrix]["momentum"], matrix.grad.nan_to_num(0, 0, 0)
             if scale is not None:
                 _local(gradient).div_(scale.nan_to_num(1, 1))
-            _local(momentum).lerp_(_local(gradient), taken * (1 - MOMENTUM))
-            direction = gradient.lerp_(momentum, MOMENTUM).to(self.dtype)  # Nesterov's
+            _local(momentum).lerp_(_local(gradient), taken * (1 - self.options.momentum))
+            direction = gradient.lerp_(momentum, self.options.momentum).to(self.dtype)  # Nesterov's
             directions.append(direction.full_tensor() if isinstance(direction, DTensor) else direction)
-        decay = 1 - taken * group["lr"] * group["weight_decay"]
-        size = -taken * group["lr"] * ADAMW_RMS * max(matrices[0].shape) ** 0.5
+        rate = taken * group["lr"] * self.options.lr_scale
+        decay, size = 1 - rate * group["weight_decay"], -rate * ADAMW_RMS * max(matrices[0].shape) ** 0.5
         for matrix, update in zip(matrices, orthogonalise(torch.stack(directions)).nan_to_num_(0, 0, 0), strict=True):
             if isinstance(matrix, DTensor):
                 update = distribute_tensor(update, matrix.device_mesh, matrix.placements, src_data_rank=None)

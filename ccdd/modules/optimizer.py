@@ -1,5 +1,7 @@
 """Our optimizers, and clipping that skips a non-finite step without waiting for the device."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -10,15 +12,19 @@ from ccdd.modules.muon import Muon
 from ccdd.modules.settings import OptimizerSettings
 
 
-def build_optimizer(settings: OptimizerSettings, backbone: Backbone, bf16: bool) -> torch.optim.Optimizer:
+def build_optimizer(
+    settings: OptimizerSettings, backbone: Backbone, bf16: bool, weights: Iterable[nn.Parameter] | None = None
+) -> torch.optim.Optimizer:
+    """`weights` are the backbone's, unless a module has more."""
+    weights = weights or backbone.parameters()
     require(
         settings.external is None,
         "This run was trained with optimizer._target_, and nothing that a checkpoint names is ever instantiated.\n"
         "Pass optimizer=<a function of the parameters> to load_from_checkpoint.",
     )
     if settings.name == "muon":
-        return Muon(backbone.parameters(), backbone.hidden_matrices(), bf16)
-    return torch.optim.AdamW(backbone.parameters(), fused=True)
+        return Muon(weights, backbone.hidden_matrices(), settings.muon, bf16)
+    return torch.optim.AdamW(weights, fused=True)
 
 
 def set_hyperparameters(optimizer: torch.optim.Optimizer, settings: OptimizerSettings, step: int, steps: int) -> None:

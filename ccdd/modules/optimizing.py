@@ -35,9 +35,9 @@ class OptimizingModule(LightningModule):
     def configure_optimizers(self) -> Any:
         settings = self.recipe.optimizer
         if self.make_optimizer is None:
-            optimizer = build_optimizer(settings, self.denoiser, self.bf16)
+            optimizer = build_optimizer(settings, self.denoiser, self.bf16, self.parameters())
         else:
-            optimizer = self.make_optimizer(self.denoiser.parameters())
+            optimizer = self.make_optimizer(self.parameters())
         from_recipe = self.make_optimizer is None or settings.external is not None
         if from_recipe:
             set_hyperparameters(optimizer, settings, settings.warmup_steps, settings.warmup_steps)
@@ -58,10 +58,10 @@ class OptimizingModule(LightningModule):
         """Lightning would zero after `training_step`, which has already added its first passes' gradients."""
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
-        if self.trainer.optimizers[0] is self.scheduled:
+        if self.trainer.optimizers[0] is self.scheduled and not self.trainer.lr_scheduler_configs:
             set_hyperparameters(self.scheduled, self.recipe.optimizer, self.global_step, self.schedule_steps)
         optimizer.step(closure=optimizer_closure)
-        self.denoiser.zero_grad()
+        self.zero_grad()
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -71,4 +71,4 @@ class OptimizingModule(LightningModule):
         by_value = gradient_clip_algorithm == "value"
         self.grad_norm = clip_gradients(optimizer, 0 if by_value else limit)
         if by_value and limit:
-            torch.nn.utils.clip_grad_value_(self.denoiser.parameters(), limit)
+            torch.nn.utils.clip_grad_value_(self.parameters(), limit)

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveFloat
 
 from ccdd.backbones.architecture import Dispatch
 from ccdd.common.errors import require
@@ -35,6 +37,12 @@ MODEL_KINDS = {
 
 
 @dataclass(frozen=True)
+class MuonSettings:
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.95
+    lr_scale: PositiveFloat = 1.0
+
+
+@dataclass(frozen=True)
 class OptimizerSettings:
     name: Literal["adamw", "muon"] = "adamw"
     lr: float = 3e-4
@@ -45,6 +53,7 @@ class OptimizerSettings:
     warmup_steps: int = 0
     decay: Literal["constant", "cosine", "wsd"] = "constant"
     max_skips: int = 10  # non-finite steps in a row that stop the run
+    muon: MuonSettings = MuonSettings()
     external: dict[str, Any] | None = None  # only the command instantiates this, and only from its own options
 
     def __post_init__(self) -> None:

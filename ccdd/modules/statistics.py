@@ -49,7 +49,7 @@ class Statistics(Callback):
         if pl_module.grad_norm is None:
             return
         batches, self.batches, self.steps = self.batches, [], self.steps + 1
-        figures = {name: sum(shares[name] for shares in batches) / len(batches) for name in batches[0]}
+        figures: dict[str, Any] = {name: sum(shares[name] for shares in batches) / len(batches) for name in batches[0]}
         figures["grad_norm"], taken = pl_module.grad_norm / trainer.world_size, pl_module.grad_norm.isfinite()
         for name, value in figures.items():
             self.sums[name] = self.sums.get(name, 0) + value.where(taken, 0)

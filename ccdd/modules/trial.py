@@ -26,7 +26,7 @@ def perturb(network: nn.Module, size: float) -> None:
     """Move every weight off its initial zero, so that every path carries signal. Any device gets the same weights."""
     random = torch.Generator().manual_seed(0)
     for weight in network.parameters():
-        weight += size * torch.randn(weight.shape, generator=random).to(weight.device)
+        weight.add_(torch.randn(weight.shape, generator=random).to(weight.device), alpha=size)
 
 
 def random_batch(module: DiffusionModule, step: int = 0) -> Batch:

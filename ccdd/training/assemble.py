@@ -129,9 +129,15 @@ def choose_monitor(settings: TrainSettings, spec: ModelSpec, source: Source) -> 
 
 
 def make_module(
-    settings: TrainSettings, spec: ModelSpec, encoder: Encoder | None, run: dict[str, Any]
+    settings: TrainSettings,
+    spec: ModelSpec,
+    encoder: Encoder | None,
+    run: dict[str, Any],
+    module_class: type[DiffusionModule] | None = None,
 ) -> DiffusionModule:
-    return MODULES[spec.name](spec, encoder, Recipe.from_config(asdict(settings)), run)
+    chosen = module_class or MODULES[spec.name]
+    require(chosen.name == spec.name, f"{chosen.__name__} is a model={chosen.name}, but the options give {spec.name}.")
+    return chosen(spec, encoder, Recipe.from_config(asdict(settings)), run)
 
 
 def make_analyses(settings: TrainSettings, source: Source) -> list[Analysis]:

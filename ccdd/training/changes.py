@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Collection
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from ccdd.common.errors import require
@@ -88,8 +90,8 @@ def check_resume(old: dict[str, Any], new: dict[str, Any], where: str, same_text
 
 
 def _set(config: dict[str, Any], key: str, value: Any) -> None:
-    *section, name = key.split(".")
-    (config[section[0]] if section else config)[name] = value
+    *sections, name = key.split(".")
+    reduce(getitem, sections, config)[name] = value
 
 
 def keep_former_recipe(config: dict[str, Any], before: dict[str, Any], chosen: Collection[str]) -> None:

@@ -79,12 +79,13 @@ def new_module(
     earlier: ModelSpec | None,
     parent: LanguageModel | None,
     device: torch.device,
+    module_class: type[DiffusionModule] | None = None,
 ) -> DiffusionModule:
     """With its first weights. `earlier` is the model that is resumed or fine-tuned, and `parent` the latter."""
     encoder = assemble.make_encoder(settings, data, earlier, device)
     spec = assemble.make_spec(settings, data.tokenizer, data.source.layout, encoder, earlier)
     run = {"config": without_import_paths(config), "data_key": data.key, "valid_key": data.valid.key}
-    module = assemble.make_module(settings, spec, encoder, run)
+    module = assemble.make_module(settings, spec, encoder, run, module_class)
     if parent is not None:
         start_from(module.denoiser, parent)
     elif earlier is None and spec.architecture.modern:

@@ -88,7 +88,7 @@ def module_at(step, source, tokenizer, cache, rank=0, world_size=1):
     module = TextDataModule(source, tokenizer, 8, 4, 3, 0, cache)
     strategy = SimpleNamespace(root_device=torch.device("cpu"))
     module.trainer = Mock(global_rank=rank, world_size=world_size, strategy=strategy)
-    module.trainer.configure_mock(max_epochs=-1, check_val_every_n_epoch=None)
+    module.trainer.configure_mock(overfit_batches=0, max_epochs=-1, check_val_every_n_epoch=None)
     module.trainer.fit_loop.epoch_loop.batch_progress.total.processed = step
     return module
 

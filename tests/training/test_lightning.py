@@ -1,6 +1,8 @@
 """The modules under a stock Trainer."""
 
+import copy
 import csv
+import pickle
 import sys
 
 import pytest
@@ -192,3 +194,55 @@ def test_loading_imports_nothing_that_a_checkpoint_names(trained, tmp_path, monk
         with pytest.raises(ccdd.UserError, match="plugins="):
             ccdd.load(path)
     assert "planted" not in sys.modules
+
+
+def test_data_or_a_checkpoint_with_another_tokenizer_is_refused(trained, corpus):
+    (module, data), (_, other) = build(*corpus), build()
+    with pytest.raises(ccdd.UserError, match="The DataModule has another tokenizer"):
+        trainer().validate(module, other)
+    with pytest.raises(ccdd.UserError, match="The checkpoint has another tokenizer"):
+        trainer().validate(module, data, ckpt_path=trained / "checkpoints/last.ckpt")
+
+
+def test_the_average_is_saved_with_the_weights_alone_and_forgotten_when_others_are_loaded(tmp_path):
+    module, data = build("optimizer.lr=0.03")
+    first, fitter = copy.deepcopy(module.state_dict()), trainer(max_steps=3, callbacks=[ccdd.EMA()])
+    fitter.fit(module, data)
+    fitter.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
+    assert not torch.equal(ccdd.load(tmp_path / "weights.ckpt").denoiser.head.bias, module.denoiser.head.bias)
+    module.load_state_dict(first)
+    (untrained,) = fitter.validate(module, data, verbose=False)
+    assert untrained["val/ppl_bound"] == pytest.approx(module.spec.tokenizer.vocab_size - 1, rel=1e-4)
+
+
+class Extended(ccdd.MDLM):
+    def __init__(self, *parts):
+        super().__init__(*parts)
+        self.extra, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    def training_step(self, batch, batch_idx):
+        self.seen.append(batch.tokens)
+        outputs = super().training_step(batch, batch_idx)
+        return outputs | {"loss": outputs["loss"] + self.extra}
+
+    def on_before_optimizer_step(self, optimizer):
+        assert self.extra.grad == 1
+
+
+def test_a_subclass_with_a_weight_and_a_scheduler_of_its_own_overfits_one_batch():
+    module, data = build(module_class=Extended)
+    trainer(max_epochs=3, overfit_batches=1, callbacks=[watch := Watch()]).fit(module, data)
+    assert watch.rates == [[0.003], [0.0015], [0.00075]] and module.extra < 0
+    assert torch.equal(module.seen[0], module.seen[2])
+
+
+def test_seed_everything_gives_the_seed_and_a_compiled_module_pickles(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
+    module = build("+optimizer._target_=torch.optim.SGD")[0]
+    assert (module.recipe.seed, build("seed=2")[0].recipe.seed) == (7, 2)
+    module.denoiser.tune("split", compile=True)
+    assert_same_weights(pickle.loads(pickle.dumps(module)).state_dict(), module.state_dict())

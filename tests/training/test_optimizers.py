@@ -7,12 +7,12 @@ import torch
 import ccdd
 from ccdd.modules.muon import orthogonalise
 from ccdd.modules.optimizer import build_optimizer, clip_gradients, set_hyperparameters
-from ccdd.modules.settings import OptimizerSettings
+from ccdd.modules.settings import MuonSettings, OptimizerSettings
 from ccdd.modules.trial import backpropagate
 from tests.support.models import random_backbone
 from tests.support.runs import SMALL, STORIES, assert_same_state, refusal, stored, train, train_arguments
 
-MUON = OptimizerSettings(name="muon", lr=0.01, weight_decay=0.1)
+MUON = OptimizerSettings(name="muon", lr=0.01, weight_decay=0.1, muon=MuonSettings(momentum=0.8, lr_scale=0.5))
 MODERN = ("layers=modern", "optimizer=muon")
 
 
@@ -48,7 +48,7 @@ def test_muon_takes_the_steps_of_torchs_muon_and_adamw():
     others = [weight for weight in theirs.parameters() if all(weight is not matrix for matrix in matrices)]
     optimizers = [
         build_optimizer(MUON, ours, bf16=False),
-        torch.optim.Muon(matrices, lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(matrices, lr=0.005, momentum=0.8, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(others, lr=0.01, betas=MUON.betas, eps=MUON.eps, weight_decay=0.1),
     ]
     set_hyperparameters(optimizers[0], MUON, 0, 1)
