@@ -129,7 +129,8 @@ def make_trainer(
         Checkpoints(folder.path, io, settings.checkpoint_every, settings.milestone_every, monitor, validation_key)
     )
 
-    rank_zero_only.rank = 0 if is_first_rank() else 1  # Lightning has guessed it from RANK, whoever set that
+    # Lightning has guessed this from RANK, whoever set that.
+    rank_zero_only.rank = 0 if is_first_rank() else 1  # type: ignore[attr-defined]
     return Trainer(
         accelerator=device.type,
         devices=chosen.devices if isinstance(chosen.devices, list) else local_devices(chosen, device),
