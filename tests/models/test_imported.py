@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import yaml
 from safetensors.torch import save_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import ccdd
 from ccdd.commands.main import main
@@ -133,6 +133,18 @@ def test_a_reference_checkpoint_gives_its_outputs_and_can_be_scored_and_fine_tun
         expected = logits[:, : ours[0].shape[1]], None if predicted is None else predicted[None]
         torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-3)
     assert (evaluate(tmp_path, tmp_path / "out", *corpus).get("ppl_paper") is None) == (kind == "diffusion")
+
+
+def test_the_reference_ar_baseline_parts_documents_with_the_token_that_its_tokenizer_appends(qwen3, tmp_path):
+    save_reference(tmp_path, "diffusion", qwen3, type="autoregressive")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    shape = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": 1, "num_attention_heads": 1}
+    theirs = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **shape))
+    torch.save(theirs.state_dict(), tmp_path / "model.pt")
+    model, (*text, end) = ccdd.load(tmp_path, device="cpu"), tokenizer("The cat")["input_ids"]
+    assert model.spec.tokenizer.eos_id == end != tokenizer.eos_token_id
+    row = torch.tensor([[end, *text]])
+    assert model.score(["The cat"]) == pytest.approx([theirs(row, labels=row).loss.item() * len(text)], rel=1e-5)
 
 
 def test_mdlm_from_the_hub_ignores_time(gpt2, tmp_path):

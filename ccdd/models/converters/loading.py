@@ -149,9 +149,10 @@ def _reference_spec(name: str, config: dict[str, Any], tokenizer: Tokenizer) -> 
 
 
 def _reference_llama(location: Location, model: dict[str, Any], loaded: Any, loading: Loading) -> Opened:
-    """Their autoregressive baseline is a stock Llama."""
+    """Their autoregressive baseline is a stock Llama, whose documents end as those of their other models do."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    loaded.eos_token = loaded.convert_ids_to_tokens(separators(loaded, location.name).appended.eos_id)
     config = LlamaConfig(
         vocab_size=len(loaded),
         hidden_size=model["hidden_size"],
