@@ -83,7 +83,7 @@ def _draw(
 def _sample_into_folder(
     settings: Settings, config: dict[str, Any], folder: Path, location: Location, prompts: str | list[str] | None
 ) -> None:
-    from ccdd.evaluation.job import fresh_path
+    from ccdd.evaluation.job import PRECISIONS, fresh_path
     from ccdd.evaluation.tables import printable
     from ccdd.evaluation.trajectory import write_trajectory
     from ccdd.sampling.rules import make_rule
@@ -92,6 +92,7 @@ def _sample_into_folder(
     own_count = model.spec.process.left_to_right or make_rule(sampler, model.spec.process).adaptive
     steps = "" if own_count else f"{sampler.steps} steps, "
     source = {"checkpoint": model.path, "step": model.step, "weights": model.weights, "chat": bool(model.chat)}
+    source["precision"] = PRECISIONS[model.bf16]
     lines = []
     for sample in samples:
         line: dict[str, Any] = {"text": sample.text, "nfe": sample.nfe, "index": sample.index}

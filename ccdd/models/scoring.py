@@ -119,6 +119,11 @@ def _tokenized(model: "Model", prompt: str, text: str) -> tuple[list[int], list[
 def text_parts(model: "Model", prompt: str, text: str) -> list[Continuation]:
     """What `score` sums over. Where training filled each row with end tokens, they are scored too."""
     spec, (context, wanted) = model.spec, _tokenized(model, prompt, text)
+    if spec.tokenizer.decode(spec.tokenizer.encode(text)).strip() != text.strip():
+        model.warn(
+            f"The tokenizer of {model.path} loses part of a text, such as its capitals or characters that it lacks. "
+            "The score is of what remains, so do not compare it with another tokenizer's."
+        )
     if spec.fills_rows:
         wanted = wanted or [spec.tokenizer.eos_id]
         wanted += [spec.tokenizer.eos_id] * (-(len(context) + len(wanted)) % spec.seq_len)

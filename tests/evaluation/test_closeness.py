@@ -90,7 +90,7 @@ def test_mauve_tells_real_text_from_other_text(tmp_path, gpt2):
     np.testing.assert_allclose(judge.features(["A", "The cat", "", "a " * 99])[:2], expected, atol=1e-4)
 
 
-def test_a_sweep_reports_copying_and_the_passes_of_an_adaptive_rule(tmp_path, gpt2, capsys, monkeypatch):
+def test_a_sweep_reports_copying_and_the_passes_of_an_adaptive_rule(tmp_path, trained, gpt2, capsys, monkeypatch):
     pytest.importorskip("mauve")
     text, valid = tmp_path / "train.txt", tmp_path / "valid.txt"
     text.write_text("a" * 400 + "bc" * 8)
@@ -107,7 +107,10 @@ def test_a_sweep_reports_copying_and_the_passes_of_an_adaptive_rule(tmp_path, gp
     text.unlink()
     monkeypatch.setattr("ccdd.evaluation.sweep.task.plot_sweep", lambda *_: None)
     assert "copied" not in evaluate(run, tmp_path, *options)["real"]
-    assert "copying from it is not measured" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "copying from it is not measured" in warnings and "differ in tokenizer" not in warnings
+    evaluate(f"[{run},{trained}]", tmp_path, *options, "task.judge=null")
+    assert "differ in tokenizer" in capsys.readouterr().err
     command = ["evaluate", f"checkpoint={run}", f"output_dir={tmp_path}", *options]
     assert "training text" in refusal(capsys, [*command, "task.copied=true"])
     assert "Set task.judge" in refusal(capsys, [*command, "task.mauve=true", "task.judge=null"])

@@ -77,6 +77,8 @@ def test_a_groups_mean_and_spread_leave_out_a_diverged_seed_with_a_warning(monke
     (row,) = figure_rows(group_by_settings([*map(member, FIRST, FIRST.values()), member(10, math.nan)]))
     assert (row["seeds"], row["mean"], row["std"]) == pytest.approx((10, 0.75, 1.789010))
     assert row["mean_ci"] == pytest.approx((-0.5297804, 2.0297804)) and "mdit-10-10" in warned[0]
+    (row,) = figure_rows(group_by_settings([member(1, None), member(2, None), member(1, name="ar")]))
+    assert row["group"] == "model=ar" and "model=mdit has no row" in warned[1]
 
 
 def test_groups_are_named_by_few_settings_and_list_every_difference():

@@ -1,5 +1,6 @@
 """`score`, `hidden_states` and `stream`."""
 
+import json
 import math
 from dataclasses import replace
 from itertools import pairwise
@@ -10,7 +11,9 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 
 import ccdd
 from ccdd.backbones.build import build_backbone
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.denoiser import Inputs
+from tests.support.runs import sample
 
 TEXTS = ["The cat sat near the old mill.", "A", "The dog ran"]
 
@@ -87,6 +90,18 @@ def test_a_uniform_model_pays_for_each_token_once_and_for_the_end_of_a_row(train
     assert model.score(texts, "the", draws=2) == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_score_warns_when_the_tokenizer_loses_part_of_the_text(trained):
+    model, warned = ccdd.load(trained), []
+    model.warn = warned.append
+    model.score([" The cat.\n", ""], draws=1)
+    assert not warned
+    state = model.spec.tokenizer.state()
+    uncased = json.dumps(json.loads(state["backend"]) | {"normalizer": {"type": "Lowercase"}})
+    model.spec = replace(model.spec, tokenizer=Tokenizer.from_state(state | {"backend": uncased}))
+    model.score(["The cat."], draws=1)
+    assert "loses part of a text" in warned[0]
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama", "modernbert"])
 def test_hidden_states_are_transformers_own_at_the_texts_tokens(models, name):
     model, kind = models[name], AutoModelForMaskedLM if name == "modernbert" else AutoModelForCausalLM
@@ -143,6 +158,12 @@ def test_sampling_casts_each_weight_to_bf16_once(trained):
     ]
     assert len(casts) == 2  # the last matrix of each of two MLPs
     assert not any(weight.requires_grad for weight in model.denoiser.parameters())
+
+
+def test_the_command_records_the_precision_that_auto_chose(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("ccdd.common.devices.has_bf16", lambda device: True)
+    sample(trained, tmp_path, "num_samples=1")
+    assert json.loads((tmp_path / "sampling.json").read_text())["precision"] == "bf16-mixed"
 
 
 @pytest.mark.parametrize(

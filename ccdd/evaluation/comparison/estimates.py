@@ -40,9 +40,10 @@ def difference(values: BySeed, baseline: BySeed) -> Difference:
 def _by_seed(group: Group, figure: str) -> BySeed:
     found = {member.seed: member.figures.get(figure) for member in group.members}
     values = {seed: value for seed, value in found.items() if value is not None and math.isfinite(value)}
-    if 0 < len(values) < len(found):
+    if len(values) < len(found) and any(figure in member.figures for member in group.members):
         absent = ", ".join(member.checkpoint for member in group.members if member.seed not in values)
-        log.warning(f"{figure} is missing or not finite for {absent}. The mean of {group.name} is over the others.")
+        outcome = f"The mean of {group.name} is over the others" if values else f"{group.name} has no row for it"
+        log.warning(f"{figure} is missing or not finite for {absent}. {outcome}.")
     return values
 
 

@@ -1,5 +1,6 @@
 """`task=sweep`: sample quality over steps, guidance, reveal rules and seeds, beside real held-out text."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -25,6 +26,7 @@ from ccdd.models.held_out import canvases_like, held_out_samples
 from ccdd.models.model import LanguageModel
 from ccdd.sampling.settings import Sampler
 
+log = logging.getLogger(__name__)
 CELL_FORMAT = 1
 MAUVE_TEXTS = 500  # with fewer it has too few clusters to tell texts apart
 
@@ -147,5 +149,10 @@ def evaluate(job: Job, settings: SweepSettings) -> list[Run]:
     sweep = _Sweep(job, settings)
     runs = [entry | sweep.run(model) for model, entry in job.models()]
     print_sweep(runs)
+    if len({run["real"].get("js_1") for run in runs}) > 1:  # it follows from the held-out rows' tokens alone
+        log.warning(
+            "These models differ in tokenizer, window or held-out text, so their n-gram figures, entropy and MAUVE do "
+            "not compare with each other. Read each against its own row of real text."
+        )
     plot_sweep(runs, job.new_file("sweep.png"))
     return runs
