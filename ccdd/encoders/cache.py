@@ -60,6 +60,7 @@ class LatentCache:
 
     def fill(self, device: torch.device, progress: bool = True) -> "MappedLatents":
         """Encode what is missing, wait for what other ranks hold, and return the latents."""
+        self.encoder.to(device)  # Lightning sets up the data before the module, which would move it
         self._encode_missing(device, progress)
         return MappedLatents(self, device)
 

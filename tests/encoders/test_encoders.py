@@ -137,6 +137,13 @@ class TestCache:
         self.assert_right(cache)
         assert cache.file.stat().st_size == 64 * cache.split.tokens.size
 
+    def test_the_encoder_is_moved_to_the_device_before_it_encodes(self, cache, monkeypatch):
+        calls = []
+        monkeypatch.setattr(cache.encoder, "to", calls.append)
+        monkeypatch.setattr(cache, "_encode", lambda chunk, device: calls.append(chunk))
+        cache.fill(torch.device("cuda", 1))
+        assert calls[:2] == [torch.device("cuda", 1), 0]
+
     def test_an_interrupted_fill_encodes_only_what_is_missing(self, cache, monkeypatch):
         encode, calls = cache._encode, []
 
