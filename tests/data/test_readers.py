@@ -72,6 +72,13 @@ def test_a_damaged_archive_is_named(name, suffix, write, read):
             read(valid=write(name + suffix, content))
 
 
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_damage_between_two_streams_does_not_end_the_text_quietly(suffix, write, read):
+    first, second = (COMPRESSORS[suffix](text) for text in (b"one\n", Random(0).randbytes(200_000).hex().encode()))
+    with pytest.raises(UserError, match="is damaged"):
+        read(valid=write(f"a.txt{suffix}", first + b"????" + second[4:]))
+
+
 @pytest.mark.parametrize("name", ["a.txt", "a.CSV", "a.jsonl"])
 def test_windows_1252_is_refused_and_then_read(name, write, read):
     path = write(name, FILES[name].encode("cp1252"))
@@ -83,6 +90,7 @@ def test_windows_1252_is_refused_and_then_read(name, write, read):
 
 def test_a_named_encoding_is_obeyed_although_the_bytes_are_utf8_too(write, read, caplog):
     path = write("a.txt", "模式\n".encode("gbk"))
+    assert read(valid=path, encoding="utf-8-sig") == ["ģʽ"] and not caplog.text
     assert read(valid=path, encoding="gbk") == ["模式"]
     assert "a.txt is read as gbk, but is valid UTF-8 too" in caplog.text
     assert read(valid=path, encoding="gbk", reading=1) == read(valid=path) == ["ģʽ"]

@@ -22,8 +22,8 @@ BINARY = "holds binary data, not text. Give txt, jsonl, csv, tsv or parquet file
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], bool]]:
-    """The file's content, and whether it is being decompressed."""
+def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes] | None]]:
+    """The file's content, and the archive that it is decompressed from, if any."""
     with ExitStack() as stack:
         try:
             # Given a file without a name, xopen goes by the content: a download is often unpacked and not renamed.
@@ -32,12 +32,12 @@ def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], bool]]:
             file = stack.enter_context(xopen(stored, "rb", threads=0, format="zst" if path.suffix == ".zst" else None))
         except OSError as error:
             raise unreadable(path, error) from error
-        yield file, file is not stored
+        yield file, None if file is stored else stored
 
 
 def _codec(head: bytes, named: str) -> str:
     """The byte-order mark's, else the named one. An anchor cannot hold a byte order, so the codec has to."""
-    named = codecs.lookup(named).name
+    named = codecs.lookup(named).name.removesuffix("-sig")
     if marked := next((codec for codec in UNICODE if head.startswith("\ufeff".encode(codec))), None):
         return marked
     even, odd = head[::2].count(0), head[1::2].count(0)
@@ -69,8 +69,8 @@ def open_lines(path: Path, encoding: str, limit: int, prefer_utf8: bool = False)
             codec = "utf-8"
         else:
             warn_once(f"{path} is read as {encoding}, but is valid UTF-8 too. If it is UTF-8, name that encoding.")
-    with open_bytes(path) as (file, compressed):
-        yield Lines(file, path, codec, limit, head, compressed)
+    with open_bytes(path) as (file, archive):
+        yield Lines(file, path, codec, limit, head, archive)
 
 
 class Lines:
@@ -80,13 +80,13 @@ class Lines:
     """
 
     def __init__(
-        self, file: IO[bytes], path: Path, codec: str, limit: int, head: bytes = b"", compressed: bool = False
+        self, file: IO[bytes], path: Path, codec: str, limit: int, head: bytes = b"", archive: IO[bytes] | None = None
     ) -> None:
         self.path = path
         self.limit = limit
         self.line = 0
         self._head = head
-        self._compressed = compressed
+        self._archive = archive
         # Undecodable bytes become surrogates, so that the message can name their line.
         self._file = io.TextIOWrapper(file, encoding=codec, errors="surrogateescape", newline=None)
         self._anchor = Anchor()
@@ -113,7 +113,7 @@ class Lines:
         """A compressed file is read up to there, so that damage ends it at the same line from any anchor."""
         if not anchor.offset:
             return
-        if self._compressed:
+        if self._archive:
             while self.line < anchor.line and next(self, None) is not None:
                 pass
         else:
@@ -152,7 +152,11 @@ class Lines:
         try:
             while self._inside_long_line:
                 self._inside_long_line = self._file.readline(2**16)[-1:] not in ("", "\n")
-            return self._file.readline(self.limit + 2)
+            line = self._file.readline(self.limit + 2)
+            # bz2 and xz end quietly at a later stream whose start is damaged. Parallel compressors write many streams.
+            if not line and self._archive and self._archive.read(1):
+                raise EOFError("the rest of it cannot be decompressed")
+            return line
         except UnicodeError as error:  # UTF-16 and UTF-32, whose decoders cannot go on
             raise self._not_text(self.line + 1) from error
         except Exception as error:  # the decompressors' errors share no base class

@@ -194,9 +194,9 @@ def _json_record(item: Any, columns: Columns, place: str, number: int, anchor: A
 
 
 def _parquet_file(path: Path, columns: Columns, start: Anchor) -> Iterator[Record | BadRecord]:
-    with open_bytes(path) as (file, compressed), ExitStack() as stack:
+    with open_bytes(path) as (file, archive), ExitStack() as stack:
         try:
-            if compressed:  # Parquet is read from its end, and a decompressor cannot seek back
+            if archive:  # Parquet is read from its end, and a decompressor cannot seek back
                 unpacked = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(file, unpacked)
                 file = unpacked
