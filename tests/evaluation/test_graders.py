@@ -27,6 +27,7 @@ NUMBERS = {
     r"\boxed{\frac{2}{3}}": "2/3",
     r"\boxed{-\dfrac{2}{3}}": "-2/3",
     r"\boxed{- \frac{2}{3}}": "-2/3",
+    "The answer is negative 5.": "-5",
     r"\boxed{\frac{-2}{3}}": "-2/3",
     r"\boxed{\frac{2}{-3}}": "-2/3",
     r"\boxed{-\left(\frac{2}{3}\right)}": "-2/3",
@@ -60,6 +61,9 @@ NUMBERS = {
     # No rational number, and never a piece of one
     r"\boxed{\sqrt{2}}": None,
     r"\boxed{2\pi}": None,
+    r"\boxed{\pm 3}": None,
+    r"\boxed{\log_{2} 9}": None,
+    r"\boxed{\binom{5}{n}}": None,
     r"\boxed{\frac{x}{3}}": None,
     r"\boxed{\frac{1}{0}}": None,
     r"\boxed{0.\overline{3}}": None,
@@ -68,6 +72,7 @@ NUMBERS = {
     # The last stated answer, before any new question
     "#### 10\nWait, I forgot the tip.\n#### 12": "12",
     "#### 10\nDid I forget the tip?\nThe answer is actually 12.": "12",
+    "#### 18\nA common wrong answer is 20.": "18",
     "#### 10\nNo: $\\boxed{12}$": "12",
     "\\boxed{10}, or rather\n#### 12": "12",
     r"\boxed{10} is too low, so \boxed{12}": "12",
@@ -105,6 +110,7 @@ LETTERS = {
     "Answer: A by-product": None,
     # The last stated answer, before any new question
     "The answer is B. Wait, ice floats, so the answer is C.": "C",
+    "Correct answer: B\nIncorrect answer: A": "B",
     "B\nOn second thought, D is correct.": "D",
     "The answer is C. B is right about the mass, but not the speed.": "C",
     " C\n\nWhy?\nAnswer: B": "C",

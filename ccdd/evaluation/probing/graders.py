@@ -19,7 +19,8 @@ POSSIBLE_QUESTION = re.compile(
     rf"^(?:[#* ]+(?:Question|Problem|Q) *\d*\**(?::|$)|(?:.*\? *\n{_OPTION_LINE}*|{_OPTION_LINE}{{2,}})(?:Answer|A):)",
     re.MULTILINE,
 )
-_ANSWER = r"(?i:(?<!if the )(?<!whether the )\b(?:answer|(?:correct|right|best) (?:option|choice)))\W{0,3}?"
+_DISOWNED = r"(?<!if the )(?<!whether the )(?<!wrong )(?<!incorrect )"
+_ANSWER = rf"(?i:{_DISOWNED}\b(?:answer|(?:correct|right|best) (?:option|choice)))\W{{0,3}}?"
 _IS = r"(?i: (?:is|(?:would|should|must) be)(?:,? (?:actually|therefore|indeed|thus|then|about|approximately))?)"
 _NUMBER_AHEAD = (
     r"(?![\s*]*\d+[.)] \w)(?=(?:[a-z] *= *)?(?:- *|\+)?(?:\(?-?\.?\d|\(?-?\\(?:frac|sqrt|pi)))"  # no list item
@@ -31,6 +32,7 @@ STATED_NUMBER = re.compile(
     re.MULTILINE,
 )
 CLAUSE_END = re.compile(r"[.,;] | \((?=[a-z]{2})| (?:because|since|as)\b")
+OPERAND_AHEAD = re.compile(r"\\(?:pm|mp|log|ln|exp|sin|cos|tan|[dt]?binom|[lg]eq?|neq?)[\s_({]*$")
 # Words that can follow the option A, and cannot follow the article.
 _NO_NOUN = (
     "is|was|would|seems|because|since|as|and|or|but|so|for|which|that|this|it|the|with|due|given (?:that|the)|based"
@@ -62,7 +64,9 @@ def final_number(text: str) -> Fraction | None:
         if re.match(r"[-\d.]+(?:,| or) *-?[\d.]+\W*$", statement):  # two answers are none
             return None
         found = numbers.EXPRESSION.search(CLAUSE_END.split(statement)[0].rpartition("=")[2])
-        return found and numbers.value(found[0].strip())
+        if found is None or OPERAND_AHEAD.search(found.string[: found.start()]):
+            return None
+        return numbers.value(found[0].strip())
     every = numbers.NUMBER.findall(text)
     return numbers.value(every[-1]) if every else None
 

@@ -20,6 +20,7 @@ EXPRESSION = re.compile(rf"(?:\A *- +)?{NUMBER.pattern}(?: *(?:[-+*/]|\\div) *{_
 # Each way to write a thing becomes one way, in this order.
 _SPELLINGS = {
     r"\u2212|\u2013(?=\\?\$?[\d\\])": "-",
+    r"\b[Nn]egative (?=\\?\$?\d)": "-",
     "\u00d7": r"\\times ",
     r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u2009\u202f])(?=\d{3}(?!\d))": ",",
     r"\\[!()\[\]]|\\?\$|[£€¥]|\\(?:left|right|displaystyle)\b|\^\{?\\circ\b\}?": "",
