@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from ccdd.common.errors import require
+from ccdd.common.hub import with_data_commit
 from ccdd.common.storage import cache_root
 from ccdd.data.batch import Batch
 from ccdd.data.checksums import Rows
@@ -92,7 +93,7 @@ class TextDataModule(LightningDataModule):
     def load_from_checkpoint(cls, checkpoint_path: str | Path, **_: Any) -> Self:  # type: ignore[override]
         """The data of a `.ckpt` file's run. Lightning's own method would import what a checkpoint names."""
         stored = torch.load(checkpoint_path, map_location="cpu", weights_only=True, mmap=True)["ccdd"]
-        source = make_source(as_stored(stored["config"]["data"]))
+        source = make_source(as_stored(with_data_commit(stored["config"], stored.get("commits", {}))["data"]))
         return cls.from_config(stored["config"], source, Tokenizer.from_state(stored["model"]["tokenizer"]))
 
     @classmethod

@@ -90,6 +90,14 @@ def _check_launcher(local: int, nodes: int) -> None:
             f"The environment makes this node number {cluster.node_rank()}, but trainer.num_nodes is {nodes}. "
             "Raise it, or unset NODE_RANK and GROUP_RANK.",
         )
+        if cluster.creates_processes_externally:  # LOCAL_RANK is set, so Lightning will start no other rank
+            started = int(os.environ.get("WORLD_SIZE", local * nodes))
+            require(
+                started == local * nodes and cluster.local_rank() < local,
+                f"LOCAL_RANK={cluster.local_rank()} says that a launcher has started the processes, but it and "
+                f"WORLD_SIZE do not fit trainer.devices × trainer.num_nodes, which is {local} × {nodes}. "
+                "Start one process for each device, or unset LOCAL_RANK.",
+            )
         return
     on_each_node = {SLURMEnvironment: os.environ.get("SLURM_NTASKS_PER_NODE"), KubeflowEnvironment: "1"}
     started_here = on_each_node.get(type(cluster)) or str(local)

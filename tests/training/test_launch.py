@@ -50,6 +50,8 @@ def test_the_launcher_and_the_first_rank(monkeypatch, variables, launcher, first
         (f"{ALLOCATION} SLURM_STEP_ID=0", "one process for each device"),
         ("SLURM_JOB_ID=7 SLURM_NTASKS=2 SLURM_STEP_ID=0", "--ntasks-per-node"),
         ("MASTER_ADDR=127.0.0.1 NODE_RANK=2", "node number 2"),
+        ("MASTER_ADDR=127.0.0.1 LOCAL_RANK=0 WORLD_SIZE=1", "unset LOCAL_RANK"),
+        ("MASTER_ADDR=127.0.0.1 LOCAL_RANK=1 WORLD_SIZE=2", "unset LOCAL_RANK"),
     ],
 )
 def test_two_nodes_that_would_never_meet_are_refused(monkeypatch, variables, named):

@@ -14,6 +14,7 @@ from pyarrow import parquet
 
 import ccdd
 from ccdd.data import separator, writer
+from ccdd.data.module import TextDataModule
 from ccdd.encoders import contextual
 from tests.support import pretrained
 from tests.support.runs import refusal, stored, train, train_arguments
@@ -80,6 +81,7 @@ def test_a_run_keeps_the_commits_of_its_first_start(hub, tmp_path, monkeypatch, 
     train(run, *ON_THE_HUB, "max_steps=1")
     (run / "commits.json").write_text("damaged")
     assert stored(train(run, *ON_THE_HUB))["global_step"] == 2
+    assert TextDataModule.load_from_checkpoint(run / "checkpoints/last.ckpt").key == stored(run)["ccdd"]["data_key"]
     assert hub.fetched == {FIRST}
     assert ccdd.load(run, device="cpu").config["data"]["revision"] == FIRST  # which evaluation reads
 
