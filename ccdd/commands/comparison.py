@@ -1,6 +1,7 @@
 """From evaluated checkpoints and their training settings to a comparison."""
 
 import logging
+from itertools import combinations
 from typing import Any
 
 from ccdd.evaluation.comparison.figures import figures_of
@@ -32,6 +33,16 @@ def _warn_of_unlike_scoring(job: Job, task: str, provenances: list[Provenance]) 
         log.warning("These runs hold out different tokens, and each is scored on its own. Give them all one `data=`.")
 
 
+def _warn_of_changed_text(members: list[Member], provenances: list[Provenance]) -> None:
+    known = [(member, one.data_key) for member, one in zip(members, provenances, strict=True) if one.data_key]
+    for (first, key), (second, other) in combinations(known, 2):
+        if first.settings == second.settings and key != other:
+            log.warning(
+                f"{first.checkpoint} and {second.checkpoint} are in one group, but their training text differs."
+            )
+            return
+
+
 def compare_runs(job: Job, task: str, runs: list[Run]) -> dict[str, Any] | None:
     """None unless the task gave one entry for each of several checkpoints."""
     if len(runs) < 2 or [run.get("checkpoint") for run in runs] != list(job.checkpoints):
@@ -42,4 +53,5 @@ def compare_runs(job: Job, task: str, runs: list[Run]) -> dict[str, Any] | None:
         seed = trained.config.get("seed")
         settings = {} if seed is None else _settings(trained.config) | {"weights": trained.weights}
         members.append(Member(name, seed, trained.step, settings, figures))
+    _warn_of_changed_text(members, provenances)
     return compare(members, job)

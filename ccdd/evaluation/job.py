@@ -40,10 +40,12 @@ class Provenance(NamedTuple):
     weights: str
     tokenizer: str  # a hash of its vocabulary
     valid_key: str | None  # a hash of its held-out tokens
+    data_key: str | None  # and of its training tokens
 
     @classmethod
     def of(cls, model: LanguageModel) -> "Provenance":
-        return cls(model.config, model.step, model.weights, model.spec.tokenizer.fingerprint, model.opened.valid_key)
+        keys = model.spec.tokenizer.fingerprint, model.opened.valid_key, model.opened.data_key
+        return cls(model.config, model.step, model.weights, *keys)
 
 
 @dataclass(frozen=True)

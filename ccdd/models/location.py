@@ -48,6 +48,7 @@ class Opened:
     step: int | None = None
     weights: str = "raw"
     chat: "Chat | None" = None
+    data_key: str | None = None  # a hash of the training tokens, which only a checkpoint has
 
 
 @dataclass(frozen=True)

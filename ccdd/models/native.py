@@ -32,7 +32,9 @@ def open_checkpoint(location: Location, loading: Loading) -> Opened:
         spec.architecture, {k.removeprefix("denoiser."): v for k, v in state.items()}, location.name
     )
     config = with_data_commit(stored["config"], stored.get("commits", {}))
-    return Opened(spec, backbone, config, stored["valid_key"], contents["global_step"], weights)
+    return Opened(
+        spec, backbone, config, stored["valid_key"], contents["global_step"], weights, data_key=stored["data_key"]
+    )
 
 
 def _checksum(path: Path) -> str:

@@ -163,6 +163,14 @@ def test_every_run_is_scored_on_the_same_noise(trained, tmp_path):
     assert [(row["seeds"], row["std"]) for row in rows] == [(2, 0)] * 4
 
 
+def test_seeds_that_were_trained_on_different_text_get_a_warning(study, tmp_path, capsys):
+    edited = stored(study / "model=mdlm,seed=2")
+    edited["ccdd"]["data_key"] = "another"
+    torch.save(edited, tmp_path / "edited.ckpt")
+    evaluate(f"['{study}/model=mdlm,seed=10',{tmp_path}/edited.ckpt]", tmp_path, "task.draws=1", "task.limit=1")
+    assert "their training text differs" in capsys.readouterr().err
+
+
 def test_a_plugins_task_takes_its_own_options_and_is_compared(study, tmp_path, monkeypatch, capsys):
     (tmp_path / "task").mkdir()
     (tmp_path / "task/repeat.yaml").write_text("name: repeat\nword: a\ntimes: 1\n")
