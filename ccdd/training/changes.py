@@ -97,9 +97,9 @@ def _set(config: dict[str, Any], key: str, value: Any) -> None:
 def keep_former_recipe(config: dict[str, Any], before: dict[str, Any], chosen: Collection[str]) -> None:
     """A run that began before its experiment moved to other layers goes on with the experiment's `former` values."""
     former, theirs = flatten(config["former"]), ADDED_KEYS | flatten(before)
-    if "layers" not in chosen and former.get("layers") == theirs["layers"]:
+    if not {"layers", "optimizer"} & set(chosen) and former.get("layers") == theirs["layers"]:
         for key, value in former.items():
-            if not within(key, chosen):
+            if key not in chosen:
                 _set(config, key, value)
 
 

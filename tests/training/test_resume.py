@@ -11,7 +11,7 @@ from filelock import FileLock
 from ccdd.common.history import read_history
 from ccdd.diffusion.objective import Loss
 from ccdd.modules.base import DiffusionModule
-from tests.support.runs import assert_same_state, launch, refusal, stored, train, train_arguments
+from tests.support.runs import STORIES, assert_same_state, launch, refusal, stored, train, train_arguments
 
 # 20 stories in batches of 6: step 4 crosses into the second epoch.
 RECIPE = ("max_steps=10", "checkpoint_every=3", "validate_every=4", "log_every=1", "optimizer.decay=cosine")
@@ -162,3 +162,12 @@ def test_a_run_of_non_finite_losses_stops_with_a_message(tmp_path, capsys, monke
         capsys, train_arguments(tmp_path, "optimizer.max_skips=3", "checkpoint_every=2")
     )
     assert all(weight.isfinite().all() for weight in stored(tmp_path)["state_dict"].values())
+
+
+def test_a_run_of_the_earlier_quickstart_resumes_with_its_own_recipe(tmp_path):
+    quickstart = ("experiment=quickstart", *STORIES, "tokenizer.vocab_size=300")
+    earlier = ("layers=dit", "optimizer.name=adamw", "optimizer.decay=cosine")
+    train(tmp_path / "old", *quickstart, *earlier, "max_steps=1")
+    resumed, new = (stored(train(tmp_path / name, *quickstart, "max_steps=2")) for name in ("old", "new"))
+    assert [run["ccdd"]["config"]["optimizer"]["name"] for run in (resumed, new)] == ["adamw", "muon"]
+    assert resumed["global_step"] == 2
