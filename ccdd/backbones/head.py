@@ -65,7 +65,8 @@ class _ChunkedLoss(torch.autograd.Function):
         with torch.autocast(device, enabled=False):
             inputs, matrix, offset = hidden.to(dtype), weight.to(dtype), bias.to(dtype)
             d_weight, d_logits, last = None, inputs.new_empty(0, len(weight)), inputs[:0]
-            for rows in chunks(hidden, len(weight), least=weight.shape[1]):
+            least = 2 * weight.shape[1] // dtype.itemsize  # rows whose logits take half the bytes of the weights
+            for rows in chunks(hidden, len(weight), least):
                 if len(last):
                     d_weight = _add_product(d_weight, d_logits.T, last, weight.dtype)
                 del d_logits  # before the next chunk is made

@@ -70,7 +70,7 @@ def estimate(
     logits = (
         4
         * len(head.weight)
-        * min(pass_rows * settings.seq_len, chunk_rows(len(head.weight), device.type, head.weight.shape[1]))
+        * min(pass_rows * settings.seq_len, chunk_rows(len(head.weight), device.type, head.weight.shape[1] // 2))
     )
     working = 2 * logits + 8 * head.weight.numel()
     frozen = (

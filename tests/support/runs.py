@@ -89,9 +89,8 @@ def _sabotage(kind, step):
     def losses(self, batch):
         result = real_losses(self, batch)
         if batch.step == step and kind == "nan":
-            return result._replace(
-                terms=result.terms | {"nan": Loss(torch.tensor(torch.inf))}
-            )  # its gradient is still finite
+            infinite = Loss(result.terms["token_loss"].value + torch.inf)  # its gradient is still finite
+            return result._replace(terms=result.terms | {"token_loss": infinite})
         if batch.step == step:
             os.kill(os.getpid(), getattr(signal, kind))
         return result
