@@ -16,7 +16,7 @@ from ccdd.common.options import Precision
 
 log = logging.getLogger(__name__)
 # From either of these on, a CPU's run wins back the time of compiling. docs/results/speed.md has the measurements.
-COMPILE_STEPS, COMPILE_FLOPS = 5000, 1e14
+COMPILE_STEPS, COMPILE_FLOPS = 10_000, 1e14
 
 
 def pick_device(name: str = "auto") -> torch.device:

@@ -14,7 +14,7 @@ def share_cores() -> None:
     they wait for would need, and small operations become many times slower.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         os.environ.setdefault("KMP_BLOCKTIME", "0")
 
 

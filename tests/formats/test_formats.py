@@ -45,3 +45,12 @@ def test_a_format_1_probe_gives_up_the_same_samples(tmp_path):
     options = (f"probe={HERE / 'probe1.json'}", "prompt=12", "num_samples=8", "device=cpu")
     lines = sample(HERE / "format1.ckpt", tmp_path, *options)
     assert [line["index"] for line in lines if line["stopped"]] == [0, 2, 6, 7]
+
+
+def test_a_format_2_checkpoint_gives_the_same_samples_and_resumes(tmp_path):
+    expected = json.loads((HERE / "format2.json").read_text())
+    assert ccdd.load(HERE / "format2.ckpt", device="cpu").generate(3, steps=4, guidance=1.5) == expected["samples"]
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(HERE / "format2.ckpt", tmp_path / "checkpoints/last.ckpt")
+    resumed = stored(train(tmp_path, *RECIPE, "layers=modern", "optimizer=muon", "max_steps=8"))
+    assert (resumed["global_step"], resumed["optimizer_states"][0]["state"][0]["step"]) == (8, 8)

@@ -111,9 +111,8 @@ def test_inductors_kernels_give_the_gradients_of_plain_float32(options):
     torch.compiler.reset()
     module, generated = make(*options.split()), metrics.generated_kernel_count
     expected = gradients(module, batch())
-    module.denoiser.tune("split", compile=True, options={"fx_graph_cache": False})
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        assert (gradients(module, batch()) - expected).norm() < 1e-5 * expected.norm()
+    module.denoiser.tune("split", compile=True)
+    assert (gradients(module, batch()) - expected).norm() < 1e-5 * expected.norm()
     assert metrics.generated_kernel_count > generated
 
 
