@@ -1,9 +1,10 @@
 """`ccdd check`: is this machine ready for a long run?"""
 
-import logging
+import io
 import platform
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -47,15 +48,12 @@ def _save_and_resume(settings: Settings, accelerator: str) -> str:
     options = [*SMALL, "data.train_size=50", "data.valid_size=8", "validation.samples=0", f"layers={settings.layers}"]
     options += [f"trainer.accelerator={accelerator}", f"trainer.precision={settings.precision}", "trainer.devices=1"]
     options += ["trainer.compile=false", "trainer.peak_tflops=1", "optimizer.warmup_steps=0", "optimizer.eps=1e-5"]
-    logging.disable(logging.INFO)
-    try:
-        with tempfile.TemporaryDirectory(prefix=".ccdd-check-", dir=Path(settings.output_dir).expanduser()) as folder:
-            for name, steps in (("whole", 4), ("resumed", 2), ("resumed", 4)):
-                where = [f"output_dir={folder}/{name}", f"cache_dir={folder}/cache", f"max_steps={steps}"]
+    with tempfile.TemporaryDirectory(prefix=".ccdd-check-", dir=Path(settings.output_dir).expanduser()) as folder:
+        for name, steps in (("whole", 4), ("resumed", 2), ("resumed", 4)):
+            where = [f"output_dir={folder}/{name}", f"cache_dir={folder}/cache", f"max_steps={steps}"]
+            with redirect_stderr(io.StringIO()):  # its log and its progress bar
                 train.run(read_settings("train", options + where), [])
-            return compare_runs(Path(folder, "whole"), Path(folder, "resumed"), exact=accelerator == "cpu")
-    finally:
-        logging.disable(logging.NOTSET)
+        return compare_runs(Path(folder, "whole"), Path(folder, "resumed"), exact=accelerator == "cpu")
 
 
 def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], str]]]:

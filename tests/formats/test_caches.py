@@ -25,6 +25,7 @@ def test_a_stored_cache_gives_its_tokens_and_latents(name, tmp_path, monkeypatch
     split = prepare(source, "train", tokenizer, 8, cache)
     batch = split.batch(np.arange(len(split)))
     assert tokenizer.decode(batch.tokens[batch.real]) == "one two\nthree four\nfive six\n"
-    latents = LatentCache(cache, split, SimpleNamespace(dim=4, key="powers")).fill(torch.device("cpu"))
+    encoder = SimpleNamespace(dim=4, key="powers", to=lambda device: None)
+    latents = LatentCache(cache, split, encoder).fill(torch.device("cpu"))
     expected = standardise((batch.tokens[..., None] + 2.0) ** torch.arange(4))
     np.testing.assert_allclose(latents[np.arange(len(split))], expected, atol=2e-3)
