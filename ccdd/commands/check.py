@@ -60,14 +60,13 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], str]]]:
     """Each returns what it found, or raises."""
     import torch
 
-    from ccdd.common.devices import can_compile, device_name, has_bf16, pick_device, uses_bf16
+    from ccdd.common.devices import COMPILE_STEPS, device_name, pick_device, repays_compiling, uses_bf16
     from ccdd.training import checks
     from ccdd.training.collective import add_across
 
     device = pick_device(settings.device)
     bf16, layers = uses_bf16(settings.precision, device), f"layers={settings.layers}"
-    wanted = device.type == "cpu" or has_bf16(device)
-    compiled = wanted and can_compile(device) if settings.compile == "auto" else settings.compile
+    compiled = repays_compiling(device, COMPILE_STEPS, 0) if settings.compile == "auto" else settings.compile
     print(f"ccdd {__version__}, torch {torch.__version__}, lightning {version('lightning')}, {platform.platform()}")
     print(f"{device_name(device)}: {'bf16' if bf16 else 'float32'}, {'' if compiled else 'not '}compiled, {layers}")
     for backbone in settings.backbones:

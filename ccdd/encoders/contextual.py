@@ -20,6 +20,11 @@ FITTING_TOKENS = 32_768
 READ_TOKENS = 4096  # in one encoder pass while fitting
 
 
+def encodes_in_bf16(device: torch.device) -> bool:
+    """A CPU keeps float32, so that its latents and their caches do not depend on its make."""
+    return device.type == "cuda" and has_bf16(device)
+
+
 def _load(name: str, revision: str | None) -> Any:
     """The transformer inside a sentence-transformers model or a plain one: we want token states, not their pool."""
     from sentence_transformers import SentenceTransformer
@@ -146,7 +151,7 @@ class ContextualEncoder(Encoder):
 
     def to(self, device: torch.device) -> None:
         self.model.to(device)
-        if device.type == "cuda" and has_bf16(device):
+        if encodes_in_bf16(device):
             for parameter in self.model.parameters():  # buffers, such as rotary frequencies, keep their precision
                 parameter.data = parameter.data.bfloat16()
         self.projection = Projection(*(tensor.to(device) for tensor in self.projection))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ccdd.backbones.base import Backbone
+from ccdd.data.module import ENDLESS
 from ccdd.modules.optimizer import build_optimizer, clip_gradients, set_hyperparameters
 from ccdd.modules.settings import Recipe
 
@@ -52,7 +53,7 @@ class OptimizingModule(LightningModule):
         """A Trainer may be bound by time alone, or have data without a length. Then the recipe gives the steps."""
         trainer = self.trainer
         steps = trainer.max_steps if trainer.max_epochs == -1 else trainer.estimated_stepping_batches
-        self.schedule_steps = int(steps) if 0 < steps < 2**31 - 1 else self.recipe.max_steps
+        self.schedule_steps = int(steps) if 0 < steps < ENDLESS else self.recipe.max_steps
 
     def optimizer_zero_grad(self, *_: Any, **__: Any) -> None:
         """Lightning would zero after `training_step`, which has already added its first passes' gradients."""

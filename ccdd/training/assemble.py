@@ -11,7 +11,6 @@ import torch
 
 from ccdd.backbones.architecture import IMPORTED_FORMS, matched_depth
 from ccdd.callbacks.analysis import Analysis, InContextLearning, Probing
-from ccdd.common.devices import has_bf16
 from ccdd.common.errors import UserError, require
 from ccdd.common.options import validated
 from ccdd.common.registry import Kind, lookup
@@ -25,6 +24,7 @@ from ccdd.diffusion.tokens import TokenProcess
 from ccdd.encoders.base import Encoder, LookupEncoder
 from ccdd.encoders.build import build_encoder, restore_encoder
 from ccdd.encoders.cache import LatentCache
+from ccdd.encoders.contextual import encodes_in_bf16
 from ccdd.models.likelihood import measures
 from ccdd.models.spec import ModelSpec
 from ccdd.modules.base import DiffusionModule
@@ -165,7 +165,7 @@ def plan_cache(
         require(wanted == "auto", f"{cause} cannot be cached. Use encoder.cache=auto.")
         log.info(f"{cause} cannot be cached, so they are encoded on the fly.")
         return None
-    cache = LatentCache(cache_root(settings.cache_dir), data.train, encoder, device.type == "cuda" and has_bf16(device))
+    cache = LatentCache(cache_root(settings.cache_dir), data.train, encoder, encodes_in_bf16(device))
     size = f"{human_bytes(cache.size)} ({2 * encoder.dim} bytes a token)"
     if not cache.fits():
         log.warning(
