@@ -56,7 +56,7 @@ def test_a_study_has_every_stream_control_and_file(study):
     assert np.shape(results["streams"]["tokens"]["auc"]) == (2, 2, 2)
     assert results["auc_nested"] == results["streams"]["tokens"]["auc_nested"] > 0.7 > results["auc_shuffled"]
     assert {"prompt_length_matched", "shallow", "entropy", "regions_2", "ar_own_labels"} < results["controls"].keys()
-    assert (results["best_of"]["seeds"], results["best_of"]["step"], results["grader_version"]) == (2, 1, 2)
+    assert (results["best_of"]["seeds"], results["best_of"]["step"], results["grader_version"]) == (2, 1, 3)
     assert figures_of("probe", [results])[0]["auc_nested"] == results["auc_nested"]
     assert results["live"]["passes_live"] < results["live"]["passes_plain"] == 20 * 4
     assert "data:image/png" in (folder / "report.html").read_text()

@@ -8,7 +8,7 @@ from typing import Any
 
 from ccdd.evaluation.probing import numbers
 
-VERSION = 2  # recorded in results; raise it whenever a reply would get another grade
+VERSION = 3  # recorded in results; raise it whenever a reply would get another grade
 FENCED = re.compile(r"```[\w+-]*[ \t]*\n(.*?)(?:^[ \t]*```|```\s*\Z|\Z)", re.DOTALL | re.MULTILINE)
 NOT_JSON = object()
 
@@ -20,7 +20,9 @@ POSSIBLE_QUESTION = re.compile(
     re.MULTILINE,
 )
 _DISOWNED = r"(?<!if the )(?<!whether the )(?<!wrong )(?<!incorrect )"
-_ANSWER = rf"(?i:{_DISOWNED}\b(?:answer|(?:correct|right|best) (?:option|choice)))\W{{0,3}}?"
+_ASKED = r"(?: to (?:the|this|your) (?:question|problem))?"
+_ANSWER = rf"(?i:{_DISOWNED}\b(?:answer{_ASKED}|(?:correct|right|best) (?:option|choice)))\W{{0,3}}?"
+_CHOSEN = r"<answer>|(?<![Ii]f )\bI(?: would| will|'d|'ll)? (?:choose|pick|select|go with)\b"
 _IS = r"(?i: (?:is|(?:would|should|must) be)(?:,? (?:actually|therefore|indeed|thus|then|about|approximately))?)"
 _NUMBER_AHEAD = (
     r"(?![\s*]*\d+[.)] \w)(?=(?:[a-z] *= *)?(?:- *|\+)?(?:\(?-?\.?\d|\(?-?\\(?:frac|sqrt|pi)))"  # no list item
@@ -78,11 +80,12 @@ def gsm8k_authors_answer(text: str) -> str | None:
 
 
 def chosen_letter(text: str, letters: str) -> str | None:
-    """The last letter that is stated as the answer, else the only one that is marked as an option."""
+    """The last letter that is stated as the answer, else the option that opens the reply, else the only one marked."""
     article = rf"(?<!(?i:option|letter|choice) )[AI] (?!(?:{_NO_NOUN})(?![\w-]))[a-z\d]"
     letter = rf"(?!{article})([{letters}])(?!\w|'s)"
     named = (
-        rf"(?:####(?!#)|\\boxed|{_ANSWER}(?::|{_IS}))(?:\W|\\boxed|\\(?:text|math)[a-z]*|(?i:option|letter|choice))*"
+        rf"(?:####(?!#)|\\boxed|{_CHOSEN}|{_ANSWER}(?::|{_IS}))"
+        r"(?:\W|\\boxed|\\(?:text|math)[a-z]*|(?i:option|letter|choice))*"
     )
     statement = re.compile(
         rf"\A[\s*(\[\"]*{letter}[^\w\n]*$"
@@ -94,7 +97,10 @@ def chosen_letter(text: str, letters: str) -> str | None:
     if stated := statement.findall(text):
         answer = "".join(stated[-1]).upper()
         return answer if len(answer) == 1 else None  # "A or B" is no answer
-    marked = re.findall(rf"(?:(?<!\w)(?<!not )(?=[{letters}](?:[.):\]]|\s*\Z))|\A\s*){letter}", text)
+    marked = re.findall(rf"(?:(?<![\w°])(?<!not )(?=[{letters}](?:[.):\]]|\s*\Z))|\A\s*){letter}", text)
+    opening = re.match(rf"[\s*]*(?:Option )?\(?([{letters}])[.):](?!\W*(?:or|and|is)\b)", text)
+    if opening and marked[:2] != list(letters[:2]):  # A and then B begin a list of the options
+        return opening[1]
     return marked[0] if len(set(marked)) == 1 else None
 
 
