@@ -11,6 +11,7 @@ defaults:
   - experiment: null
 
 seq_len: 64
+block_length: null  # block diffusion: tokens that are denoised together, given those before them; null is the whole row
 batch_size: 32  # sequences in one optimizer step, over all devices
 micro_batch_size: null  # the most sequences in one pass on one device; null is the device's whole share
 max_steps: 1000  # this and every interval count optimizer steps

@@ -33,6 +33,7 @@ class Architecture:
     normed_input: bool = False  # the latent passes a norm and adaLN before its linear layer
     normed_output: bool = False  # the predicted latent passes a norm
     renormalised_routing: bool = False  # the chosen experts' weights sum to 1
+    block_length: int | None = None  # tokens that are denoised together, after those before them; None: all
 
     def __post_init__(self) -> None:
         require(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ccdd.backbones.architecture import Architecture, Dispatch
+from ccdd.backbones.blocks import BlockPattern, doubled, noisy_half
 from ccdd.backbones.experts import Experts
 from ccdd.backbones.head import VocabularyHead, aligned
 from ccdd.backbones.layers import MLP_RATIO, AdaptiveNorm, ClockEmbedding, Context, rotary_tables, zero_linear
@@ -83,7 +84,10 @@ class Backbone(nn.Module, ABC):
 
     def to_embed(self, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, int]:
         """The tokens to embed, and the position of the first."""
-        return tokens, 0
+        if cache is None or not self.architecture.block_length:
+            return tokens, 0
+        start, cache.length = cache.length, cache.length + tokens.shape[1]
+        return tokens, start
 
     def attention_flops(self, keys: int) -> int:
         return 8 * self.architecture.width**2 + 4 * keys * self.architecture.width
@@ -93,6 +97,8 @@ class Backbone(nn.Module, ABC):
 
     def training_flops(self, tokens: int, length: int, head_rows: int) -> int:
         """The blocks' and the head's matrix products, forward and backward. Recomputation is not counted."""
+        if self.architecture.block_length:  # two copies, of which the noisy one attends to both
+            tokens, length = 2 * tokens, 3 * length // 2
         blocks = tokens * len(self.blocks) * self.block_flops(length)
         return (3 + self.self_conditioning) * blocks + 6 * head_rows * self.head.weight.numel()
 
@@ -112,8 +118,11 @@ class Backbone(nn.Module, ABC):
         return block(*inputs)
 
     def forward(self, inputs: Inputs) -> Denoised:
-        length = inputs.tokens.shape[1]
+        return self._denoise(inputs) if inputs.clean is None else noisy_half(self._denoise(doubled(inputs)))
+
+    def _denoise(self, inputs: Inputs) -> Denoised:
         tokens, start = self.to_embed(inputs.tokens, inputs.cache)
+        length = start + tokens.shape[1]
         embedded, condition = self.embedding(tokens), self.token_clock(inputs.token_clock)
         positions = 0 if self.positions is None else self.positions[start:length]
         projected = None
@@ -126,6 +135,8 @@ class Backbone(nn.Module, ABC):
             projected = self.latent_in(torch.cat(parts, -1)).to(embedded.dtype) + positions
         cos, sin = rotary_tables(length, self.architecture.width // self.architecture.heads, tokens.device)
         context = Context(F.silu(condition), cos[start:], sin[start:], inputs.attention_mask, self.causal, inputs.cache)
+        if block_length := self.architecture.block_length:
+            context = context._replace(blocks=BlockPattern.of(inputs, block_length))
 
         states: dict[str, dict[int, Tensor]] = {}
         routings = []

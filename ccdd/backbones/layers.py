@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ccdd.backbones.architecture import Architecture
+from ccdd.backbones.blocks import BlockPattern
 from ccdd.diffusion.denoiser import Cache
 
 MLP_RATIO = 4
@@ -27,6 +28,7 @@ class Context(NamedTuple):
     real: Tensor | None  # [B, L] bool: false at batch padding
     causal: bool = False
     cache: Cache | None = None
+    blocks: BlockPattern | None = None
 
 
 def zero_linear(inputs: int, outputs: int) -> nn.Linear:
@@ -128,7 +130,9 @@ class Attention(nn.Module):
         if self.rotary:
             query, key = rotate(query, context), rotate(key, context)
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        if context.causal:
+        if context.blocks is not None:
+            mixed = context.blocks.attend(self, query, key, value)
+        elif context.causal:
             mixed = self._causal(query, key, value, context.cache)
         else:
             mask = None if context.real is None else context.real[:, None, None]
@@ -138,9 +142,7 @@ class Attention(nn.Module):
     def _causal(self, query: Tensor, key: Tensor, value: Tensor, cache: Cache | None) -> Tensor:
         """Batch padding comes last, so it needs no mask here."""
         if cache is not None:
-            if self in cache.attended:
-                key, value = (torch.cat(pair, 2) for pair in zip(cache.attended[self], (key, value), strict=True))
-            cache.attended[self] = key, value
+            key, value = cache.extended(self, key, value)
         new, total = query.shape[2], key.shape[2]
         mask = None if new == total else query.new_ones(new, total, dtype=torch.bool).tril(total - new)
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
@@ -158,6 +160,10 @@ class ShortConvolution(nn.Module):
         length, reach, cache = states.shape[-2], CONVOLUTION_WIDTH - 1, context.cache
         if not context.causal:
             visible = states if context.real is None else states * context.real.view(*states.shape[:-1], 1)
+            if context.blocks is not None:
+                for near, weight in zip(context.blocks.neighbours(self, visible, reach // 2), self.weight, strict=True):
+                    states = torch.addcmul(states, near, weight)
+                return states
             window = F.pad(visible, (0, 0, reach // 2, reach // 2))
         elif cache is not None and self in cache.recent:
             window = torch.cat([cache.recent[self], states], -2)

@@ -43,7 +43,7 @@ class MoEDiT(Backbone):
     def walk(self, tokens: Tensor, latents: Tensor | None, context: Context) -> Iterator[Streams]:
         assert latents is not None
         real = None if context.real is None else context.real.repeat(1, 2)
-        context = Context(context.condition, context.cos.repeat(2, 1, 1), context.sin.repeat(2, 1, 1), real)
+        context = context._replace(cos=context.cos.repeat(2, 1, 1), sin=context.sin.repeat(2, 1, 1), real=real)
         states = torch.stack([tokens, latents], 1)
         yield Streams(tokens, latents)
         for block in self.blocks:

@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 # (logits [n, V], the rows that they belong to) → a loss for each row [n]
@@ -20,6 +21,18 @@ class Cache:
     recent: dict[object, Tensor] = field(default_factory=dict)  # causal: each convolution's last inputs
     states: Tensor | None = None  # looped: [B, L, D] after the last loop
     outside: Any = None  # an outside causal model's own cache
+
+    def extended(self, layer: object, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Appends to a layer's keys and values [B, heads, L, head size], and returns all of them."""
+        if layer in self.attended:
+            key, value = (torch.cat(pair, 2) for pair in zip(self.attended[layer], (key, value), strict=True))
+        self.attended[layer] = key, value
+        return key, value
+
+    def of_rows(self, rows: Tensor) -> "Cache":
+        """A block model's cache for some of its sequences. A pass that extends it leaves this one as it is."""
+        attended = {layer: (keys[rows], values[rows]) for layer, (keys, values) in self.attended.items()}
+        return Cache(self.length, attended, {layer: inputs[rows] for layer, inputs in self.recent.items()})
 
     def repeated(self, rows: int) -> "Cache":
         """A causal cache of one sequence, as the start of `rows` sequences."""
@@ -44,7 +57,8 @@ class Inputs(NamedTuple):
     attention_mask: Tensor | None = None  # [B, L]: false at batch padding
     estimate: Tensor | None = None  # [B, L, d]: an earlier ẑ_0, for self-conditioning; None is zeros
     layers: Collection[int] = ()  # whose states to return
-    cache: Cache | None = None  # updated in place
+    cache: Cache | None = None  # updated in place. A block model is given only the positions that follow it.
+    clean: Tensor | None = None  # [B, L]: what a block model sees of earlier blocks; None is `tokens`
 
 
 class Routing(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ccdd.diffusion.blocks import block_masks, given_earlier_blocks
 from ccdd.diffusion.denoiser import Denoiser, Head, Inputs
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Clean, Process
@@ -30,18 +31,32 @@ def token_nats(
     the clean text, and this term alone bounds nothing.
     """
     schedule, noising = process.schedule, process.tokens
+    model = given_earlier_blocks(model, process, clean.tokens)
     floor = torch.full_like(quantile, t_min)
     m_min = schedule.token_clock(floor)
 
-    def score(noisy: Tensor, m: Tensor, where: Tensor, criterion: Callable[..., Tensor], noise: Noise) -> Tensor:
+    def score(
+        noisy: Tensor,
+        m: Tensor,
+        where: Tensor,
+        criterion: Callable[..., Tensor],
+        noise: Noise,
+        weights: Tensor | None = None,
+    ) -> Tensor:
         t = torch.maximum(schedule.time_at(m), floor)
         latents = None if p_r is None else process.noisy_latents(clean, noisy, t, p_r, noise)
         hidden = model(Inputs(noisy, latents, m, t, clean.attention_mask)).hidden[where]
-        return summed(model.head, hidden, where, criterion, clean.tokens, noisy, m[:, None].expand_as(where))
+        return summed(
+            model.head, hidden, where, criterion, clean.tokens, noisy, m[:, None].expand_as(where), weights=weights
+        )
 
     if not process.diffuses:
         hidden = process.predict_directly(model, clean)[clean.scored]
         return summed(model.head, hidden, clean.scored, cross_entropy, clean.tokens)
+    if noising.masks_only and process.block_length:
+        m, times = quantile.maximum(m_min), noise.uniform("order", clean.scored.shape[1], 2, dtype=torch.float64)
+        masked, weights = block_masks(clean.scored, times, m, process.block_length)
+        return score(clean.tokens.masked_fill(masked, noising.mask_id), m, masked, cross_entropy, noise, weights)
     if noising.masks_only:
         # Give each token a uniform reveal time. The k-th smallest is the clock at which k are masked, and for k
         # uniform on 1..n, n times their mean cross-entropy has the expectation of the m′/m-weighted integral.
@@ -68,11 +83,19 @@ def token_nats(
     return total
 
 
-def summed(head: Head, hidden: Tensor, where: Tensor, criterion: Callable[..., Tensor], *columns: Tensor) -> Tensor:
+def summed(
+    head: Head,
+    hidden: Tensor,
+    where: Tensor,
+    criterion: Callable[..., Tensor],
+    *columns: Tensor,
+    weights: Tensor | None = None,
+) -> Tensor:
     """[B]: criterion(logits, *columns), summed over `where`. `hidden` holds those positions; the rest are [B, L]."""
     chosen, values = [column[where] for column in columns], hidden.new_zeros(len(hidden), dtype=torch.float64)
     for rows, logits in head.logits(hidden):
         values[rows] = criterion(logits, *(column[rows] for column in chosen)).double()
+    values = values if weights is None else values * weights[where]
     return values.new_zeros(where.shape).masked_scatter(where, values).sum(1)
 
 
@@ -88,7 +111,7 @@ def latent_nats(
     The prior's KL is zero, since α(1) = 0 on both paths. log(1 + SNR) is drawn uniformly, which makes the integrand
     constant for Gaussian latents.
     """
-    schedule = process.schedule
+    schedule, model = process.schedule, given_earlier_blocks(model, process, clean.tokens)
     span = schedule.snr(torch.full_like(quantile, t_min)).log1p()
     snr = torch.expm1(quantile * span)
     t = schedule.time_at_snr(snr)

@@ -1,7 +1,7 @@
 """The joint forward process."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -33,6 +33,7 @@ class Process:
     tokens: TokenProcess
     schedule: Schedule
     decoding: Decoding = "diffusion"
+    block_length: int | None = field(default=None, repr=False)  # stored results are keyed by the repr
 
     @property
     def diffuses(self) -> bool:

@@ -7,6 +7,7 @@ import torch
 from ccdd.common.errors import UserError
 from ccdd.common.registry import register
 from ccdd.data.loaders import evaluation_batches
+from ccdd.diffusion.blocks import given_earlier_blocks
 from ccdd.diffusion.denoiser import Trainable
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.objective import Objective
@@ -34,7 +35,8 @@ def _measure(job: Job, model: LanguageModel, limit: int | None) -> Run:
         batch = batch.to(job.device)
         with model.autocast():
             clean, noise = clean_batch(batch, spec, encoder), Noise(batch.index, ("layers", job.seed))
-            losses = UNWEIGHTED(cast(Trainable, model.denoiser), spec.process, clean, noise, rows)
+            network = given_earlier_blocks(cast(Trainable, model.denoiser), spec.process, clean.tokens)
+            losses = UNWEIGHTED(network, spec.process, clean, noise, rows)
         tokens, latents = (float(losses.terms[name].value) for name in ("token_loss", "latent_loss"))
         totals += torch.tensor([tokens, losses.head_rows, latents, int(batch.real.sum())])
     return {

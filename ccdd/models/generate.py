@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from ccdd.diffusion.denoiser import Denoiser
 from ccdd.diffusion.noise import Noise
 from ccdd.models.spec import ModelSpec
+from ccdd.sampling.blocks import denoise_blocks
 from ccdd.sampling.canvas import Canvas
 from ccdd.sampling.loop import Step, denoise
 from ccdd.sampling.settings import Sampler
@@ -110,6 +112,14 @@ class SampleBatch:
             changes = list(map(Change, *(column.tolist() for column in columns)))
             frames.append(Frame(float(step.time[row]), changes, int(self.nfe[row])))
 
+    def _wanted(self) -> Tensor:
+        """[B, L] bool: the positions that were asked for, in the texts that have not ended."""
+        if self.spec.layout == "packed":
+            return self.asked
+        rows = zip(self.numbered, self.tokens.tolist(), strict=True)
+        going = [canvas.first_end(ids[: len(canvas.tokens)], self.spec.tokenizer) is None for (_, canvas), ids in rows]
+        return self.asked & self.asked.new_tensor(going)[:, None]
+
     def steps(self, model: Denoiser, sampler: Sampler, seed: int, observers: Sequence[Observer] = ()) -> Iterator[Step]:
         """Write every window, yielding after each step."""
         spec, tokenizer = self.spec, self.spec.tokenizer
@@ -118,7 +128,8 @@ class SampleBatch:
             template, spent = self.tokens[:, part].clone(), self.nfe
             for observer in observers:
                 observer.begin(self.index, (template == tokenizer.mask_id) & self.asked[:, part])
-            for step in denoise(
+            loop = partial(denoise_blocks, wanted=self._wanted()[:, part]) if spec.process.block_length else denoise
+            for step in loop(
                 model,
                 spec.process,
                 template,

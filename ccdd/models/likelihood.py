@@ -13,6 +13,7 @@ from ccdd.diffusion.likelihood import latent_nats, token_nats
 from ccdd.diffusion.noise import GOLDEN_RATIO, Noise
 from ccdd.diffusion.process import Clean
 from ccdd.encoders.base import Encoder
+from ccdd.encoders.blocks import by_blocks
 from ccdd.models.settings import LikelihoodSettings
 from ccdd.models.spec import ModelSpec
 from ccdd.sampling.canvas import Framing
@@ -40,6 +41,7 @@ def clean_batch(batch: Batch, spec: ModelSpec, encoder: Encoder | None) -> Clean
         return framed(Clean(batch.tokens, batch.scored, mask), spec.framing)
     if encoder is None:
         return Clean(batch.tokens, batch.scored, mask)
+    encoder = by_blocks(encoder, spec.process.block_length)
     latents = encoder(batch.tokens, mask) if batch.latents is None else batch.latents.float()
     reencode = (lambda tokens: encoder(tokens, mask)) if spec.latent_masking == "reencode" else None
     return Clean(batch.tokens, batch.scored, mask, latents, reencode)

@@ -76,7 +76,9 @@ class ModelSpec:
         clocks = lookup("schedule", schedule.pop("registered", "lagged"))(**schedule)
         records = {
             "architecture": Architecture(**state["architecture"]),
-            "process": Process(TokenProcess(**process["tokens"]), clocks, process["decoding"]),
+            "process": Process(
+                TokenProcess(**process["tokens"]), clocks, process["decoding"], process.get("block_length")
+            ),
             "objective": lookup("objective", objective.pop("registered", "denoising"))(**objective),
             "sampler": Sampler(**state["sampler"]),
             "tokenizer": Tokenizer.from_state(state["tokenizer"]),

@@ -19,6 +19,7 @@ from ccdd.common.errors import require
 from ccdd.data.batch import Batch, plain_batch
 from ccdd.data.module import TextDataModule, batches_done
 from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.diffusion.blocks import given_earlier_blocks
 from ccdd.diffusion.noise import Noise, derive_seed
 from ccdd.diffusion.objective import Losses
 from ccdd.diffusion.process import Clean
@@ -164,7 +165,8 @@ class DiffusionModule(OptimizingModule):
     def losses(self, batch: Batch) -> Losses:
         clean, count = clean_batch(batch, self.spec, self.encoder), sum(batch.head_rows) if batch.head_rows else None
         rows = batch.step_rows or self.recipe.batch_size
-        return self.spec.objective(self.denoiser, self.spec.process, clean, self._noise(batch), rows, count)
+        model = given_earlier_blocks(self.denoiser, self.spec.process, clean.tokens)
+        return self.spec.objective(model, self.spec.process, clean, self._noise(batch), rows, count)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         """`shares` holds this rank's shares of the batch's means, which add up over the ranks."""

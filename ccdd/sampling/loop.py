@@ -1,6 +1,6 @@
 """The denoising loop. Progress bars, the trajectory page and the evaluation tasks all consume its steps."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -64,6 +64,7 @@ class _Network:
     model: Denoiser
     real: Tensor | None
     layers: Collection[int]
+    past: Callable[[Tensor], Cache] | None = None
 
     def _run_distinct(self, inputs: Inputs, with_latent: int) -> Denoised:
         """Samples of one prompt start alike, so a row without a latent that repeats the row before it is not run."""
@@ -94,7 +95,10 @@ class _Network:
         )
         tokens, real = move.tokens[rows], None if self.real is None else self.real[rows]
         inputs = Inputs(tokens, noisy, now.m[rows], now.t[rows], real, earlier, self.layers)
-        output = self._run_distinct(inputs, count) if move.index == 0 and not self.layers else self.model(inputs)
+        if self.past is not None:
+            output = self.model(inputs._replace(cache=self.past(rows)))
+        else:
+            output = self._run_distinct(inputs, count) if move.index == 0 and not self.layers else self.model(inputs)
         if latents is None or noisy is None or output.latents is None:
             return _Prediction(output.hidden[where[plain]], None, passes, Pass(rows, tokens, None, output))
         hidden = output.hidden[:count][where[guided]]
@@ -135,14 +139,17 @@ def denoise(
     real: Tensor | None = None,
     layers: Collection[int] = (),
     stopped: Tensor | None = None,
+    past: Callable[[Tensor], Cache] | None = None,
 ) -> Iterator[Step]:
     """Fill the masks of `template` [B, L], yielding after every step. Its other tokens never change.
 
     `real` [B, L] is false at batch padding, which comes last. Each pass returns the states of `layers`. Between two
-    steps the caller may set rows of `stopped` [B], and those samples then take no further pass.
+    steps the caller may set rows of `stopped` [B], and those samples then take no further pass. For `template` as one
+    block of a block model, `past` gives the cache of the earlier blocks, for some rows.
     """
+    assert not process.block_length, "a block model is sampled by denoise_blocks"
     schedule, rule = process.schedule, make_rule(sampler, process, ends if stop_at_end else ())
-    network = _Network(model, real, layers)
+    network = _Network(model, real, layers, past)
     causal, cache = process.left_to_right, Cache()
     if causal:
         sampler = replace(sampler, steps=template.shape[1])

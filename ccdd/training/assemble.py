@@ -22,6 +22,7 @@ from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.process import Process
 from ccdd.diffusion.tokens import TokenProcess
 from ccdd.encoders.base import Encoder, LookupEncoder
+from ccdd.encoders.blocks import by_blocks
 from ccdd.encoders.build import build_encoder, restore_encoder
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import encodes_in_bf16
@@ -92,7 +93,7 @@ def make_spec(
     schedule = _part("schedule", settings.schedule, settings.schedule_options())
     p_uniform = settings.p_uniform if settings.noise == "gidd" else 0.0
     noising = TokenProcess(tokenizer.vocab_size, tokenizer.mask_id, settings.noise, p_uniform)
-    process = Process(noising, schedule, kind.decoding)
+    process = Process(noising, schedule, kind.decoding, settings.block_length)
     make_rule(settings.sampler, process)  # refuse now what the first validation would
     sampling_times(settings.sampler, schedule)
     spec = ModelSpec(
@@ -165,7 +166,9 @@ def plan_cache(
         require(wanted == "auto", f"{cause} cannot be cached. Use encoder.cache=auto.")
         log.info(f"{cause} cannot be cached, so they are encoded on the fly.")
         return None
-    cache = LatentCache(cache_root(settings.cache_dir), data.train, encoder, encodes_in_bf16(device))
+    cache = LatentCache(
+        cache_root(settings.cache_dir), data.train, by_blocks(encoder, settings.block_length), encodes_in_bf16(device)
+    )
     size = f"{human_bytes(cache.size)} ({2 * encoder.dim} bytes a token)"
     if not cache.fits():
         log.warning(

@@ -6,6 +6,7 @@ from typing import Any
 # value, and a key at that value is left out of the default folder's name.
 ADDED_KEYS: dict[str, Any] = {
     "layers": "dit",
+    "block_length": None,
     "model.backbone": None,
     "model.options": {},
     "loss.name": "denoising",

@@ -129,6 +129,7 @@ class TrainSettings:
     optimizer: Annotated[OptimizerSettings, BeforeValidator(OptimizerSettings.gather)]
     ema: Annotated[float, Field(ge=0, lt=1)] | None
     seq_len: PositiveInt
+    block_length: PositiveInt | None = field(default=None, kw_only=True)
     batch_size: PositiveInt
     micro_batch_size: PositiveInt | None
     max_steps: PositiveInt
@@ -169,6 +170,24 @@ class TrainSettings:
             not kind.latents_only or self.loss.token_weight != "bound",
             "Under model=continuous the bound gives the tokens no weight. Use loss.token_weight=linear or constant.",
         )
+        if self.block_length:
+            self._require_fit_for_blocks(self.block_length)
+
+    def _require_fit_for_blocks(self, block_length: int) -> None:
+        require(
+            block_length <= self.seq_len,
+            f"block_length is {block_length}, but a row has only seq_len={self.seq_len} tokens. Lower block_length.",
+        )
+        misfits = {
+            f"model={self.model.name} does not diffuse": self.model.kind.decoding != "diffusion",
+            f"model.backbone={self.model.backbone} might look into later blocks": self.model.backbone
+            not in (None, "dit", "mmdit", "moedit"),
+            f"loss.name={self.loss.name} works on whole rows": self.loss.name in ("jumps", "rollout"),
+            "model.memory covers whole rows": getattr(self.model, "memory", False),
+            "probe.every reads whole answers": self.probe.every,
+        }
+        for cause, holds in misfits.items():
+            require(not holds, f"{cause}, so it does not go with block_length. Set block_length=null, or change it.")
 
     def objective_options(self) -> dict[str, Any]:
         weights = {key: value for key, value in vars(self.loss).items() if key not in ("name", "options")}
@@ -199,6 +218,7 @@ class TrainSettings:
             loops=model.loops if model.kind.decoding == "looped" else 1,
             layers=self.layers,
             options=model.options,
+            block_length=self.block_length,
         )
 
     def idle_options(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ from itertools import takewhile
 
 import torch
 
+from ccdd.diffusion.blocks import given_earlier_blocks
 from ccdd.diffusion.denoiser import Cache, Inputs
 from ccdd.evaluation.icl.prompts import Prompt
 from ccdd.models.generate import padded
@@ -44,9 +45,15 @@ def greedy_tokens(model: Model, prompts: Sequence[Prompt], batch_size: int) -> l
             tokens, real = padded(rows, model.spec.tokenizer.pad_id, model.device)
             places = tokens.new_tensor([prompts[number].place for number in numbers]) - (shared.length if shared else 0)
             # The token clock shows the share that is masked. A baseline's stands at 1.
-            m = 1 / tokens.new_tensor([len(row) if process.diffuses else 1 for row in rows]).double()
+            m = (
+                1
+                / tokens.new_tensor(
+                    [process.block_length or len(row) if process.diffuses else 1 for row in rows]
+                ).double()
+            )
             cache = shared and shared.repeated(len(rows))
-            hidden = model.denoiser(Inputs(tokens, None, m, process.schedule.time_at(m), real, cache=cache)).hidden
+            network = given_earlier_blocks(model.denoiser, process, tokens)
+            hidden = network(Inputs(tokens, None, m, process.schedule.time_at(m), real, cache=cache)).hidden
             chunks = model.denoiser.head.logits(hidden[torch.arange(len(rows), device=model.device), places])
             for number, token in zip(
                 numbers, torch.cat([logits.argmax(1) for _, logits in chunks]).tolist(), strict=True

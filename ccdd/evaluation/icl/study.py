@@ -20,7 +20,7 @@ from ccdd.models.model import Model
 
 FORMAT = 1
 BY_SHOTS = ("shots", "abstract")
-NEEDS_RIGHT = "A causal model cannot read the examples to the right of the question."
+NEEDS_RIGHT = "A causal or block model cannot read the examples to the right of the question."
 
 
 class Study:
@@ -60,7 +60,8 @@ class Study:
 
     def _allowed(self, name: str, size: int) -> list[Condition]:
         conditions = list(getattr(self.experiments, name)(size))
-        if self.model.spec.process.left_to_right and any(c.needs_right_context for c in conditions):
+        process = self.model.spec.process
+        if (process.left_to_right or process.block_length) and any(c.needs_right_context for c in conditions):
             self.refused[name] = NEEDS_RIGHT
             conditions = [condition for condition in conditions if not condition.needs_right_context]
             self.model.warn(f"{NEEDS_RIGHT} For {self.model.path}, {'half of ' * bool(conditions)}{name} is left out.")

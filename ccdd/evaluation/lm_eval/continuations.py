@@ -11,6 +11,7 @@ from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Clean
 from ccdd.models.model import Model
 from ccdd.models.scoring import Continuation, as_clean, batches_by_length
+from ccdd.sampling.blocks import denoise_blocks
 from ccdd.sampling.loop import denoise
 from ccdd.sampling.settings import Sampler
 
@@ -27,9 +28,12 @@ def _decodes_to(model: Model, clean: Clean) -> Tensor:
         return summed(model.denoiser.head, hidden, clean.scored, _missed, clean.tokens) == 0
     masks_only, wrong = process.tokens.masks_only, torch.zeros_like(clean.scored[:, 0])
     reveal = "confidence" if masks_only else "ancestral"
-    sampler = Sampler(int(clean.scored.sum(1).max()), 0.0, reveal=reveal, time_grid="tokens", temperature=0.0)
+    loop = denoise_blocks if process.block_length else denoise
+    sampler = Sampler(
+        process.block_length or int(clean.scored.sum(1).max()), 0.0, reveal=reveal, time_grid="tokens", temperature=0.0
+    )
     template, noise = clean.tokens.masked_fill(clean.scored, mask_id), Noise(wrong.long(), ("greedy",))
-    for step in denoise(model.denoiser, process, template, sampler, noise, real=clean.attention_mask, stopped=wrong):
+    for step in loop(model.denoiser, process, template, sampler, noise, real=clean.attention_mask, stopped=wrong):
         if masks_only:
             wrong |= ((step.tokens != clean.tokens) & (step.tokens != mask_id)).any(1)
     return (step.tokens == clean.tokens).all(1)

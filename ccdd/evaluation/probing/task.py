@@ -28,6 +28,7 @@ from ccdd.evaluation.puzzles.task import puzzle_source, unseen
 from ccdd.evaluation.settings import ProbeTaskSettings
 from ccdd.models.location import locate
 from ccdd.models.model import LanguageModel
+from ccdd.sampling.blocks import NO_PROBES
 from ccdd.sampling.rules import make_rule
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,7 @@ class _Study:
             not model.spec.process.left_to_right,
             f"{model.path} is causal, so it has no denoising steps. Give it as task.ar, beside a diffusion model.",
         )
+        require(not model.spec.process.block_length, NO_PROBES)
         self.job, self.settings, self.model = job, settings, model
         self.problem_set, self.timing_set = _problem_sets(job, settings, model)
         self.generation = plan_generation(settings, model.sampler(**settings.sampler), job.seed)

@@ -1,0 +1,86 @@
+"""How positions mix in a block model: a noisy block sees itself, and the clean tokens of the blocks before it.
+
+Clean tokens pass through the network at time 0, without a latent, and see their own block and the earlier ones. Their
+keys and values therefore never change, and can be cached. To score all blocks in one pass, the batch is doubled: its
+first half is the clean copy, and its second half the noisy one.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ccdd.diffusion.denoiser import Cache, Denoised, Inputs, Routing
+
+
+class BlockPattern(NamedTuple):
+    """The positions of one pass. They start at a block's edge, after those that the cache holds."""
+
+    block_length: int
+    length: int
+    doubled: bool  # the first half of the batch is the clean copy of the second
+    real: Tensor | None  # [B, L] bool: false at batch padding
+    cache: Cache | None
+
+    @classmethod
+    def of(cls, inputs: Inputs, block_length: int) -> "BlockPattern":
+        return cls(block_length, inputs.tokens.shape[1], inputs.clean is not None, inputs.attention_mask, inputs.cache)
+
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Each is [B, heads, streams × L, head size]."""
+        streams = query.shape[2] // self.length
+        block = (torch.arange(self.length, device=query.device) // self.block_length).repeat(streams)
+        earlier, own = (block[:, None] > block)[None, None], (block[:, None] == block)[None, None]
+        if self.real is not None:  # padding comes last, so no real position has any in an earlier block
+            own = own & self.real[: len(query) // (1 + self.doubled)].repeat(1, streams)[:, None, None]
+        if self.doubled:
+            (query, noisy_query), (key, noisy_key), (value, noisy_value) = query.chunk(2), key.chunk(2), value.chunk(2)
+            both = torch.cat([key, noisy_key], 2), torch.cat([value, noisy_value], 2)
+            noisy = F.scaled_dot_product_attention(noisy_query, *both, torch.cat([earlier.expand_as(own), own], -1))
+            return torch.cat([F.scaled_dot_product_attention(query, key, value, earlier | own), noisy])
+        if self.cache is not None:
+            key, value = self.cache.extended(layer, key, value)
+        if self.length <= self.block_length and self.real is None:
+            return F.scaled_dot_product_attention(query, key, value)
+        mask = F.pad(earlier | own, (key.shape[2] - query.shape[2], 0), value=True)
+        return F.scaled_dot_product_attention(query, key, value, mask)
+
+    def neighbours(self, layer: object, states: Tensor, reach: int) -> Iterator[Tensor]:
+        """What stands `-reach` to `reach` places from each of `states` [B, ..., L, D]. A later block reads as 0."""
+        window = F.pad(states, (0, 0, reach, reach))
+        if self.cache is not None:
+            if layer in self.cache.recent:
+                window[..., :reach, :] = self.cache.recent[layer]
+            self.cache.recent[layer] = window[..., self.length : self.length + reach, :]
+        place = torch.arange(self.length, device=states.device)[:, None] % self.block_length
+        for offset in range(-reach, reach + 1):
+            near = window[..., reach + offset : reach + offset + self.length, :]
+            if offset > 0:
+                near = near * (place + offset < self.block_length)
+            elif offset < 0 and self.doubled:
+                copies = near.unflatten(0, (2, -1))
+                near = copies.where(place + offset >= 0, copies[:1]).flatten(0, 1)
+            yield near
+
+
+def doubled(inputs: Inputs) -> Inputs:
+    """The clean copy, and then the noisy one. Zeros are time 0, and a dropped latent."""
+    assert inputs.clean is not None and inputs.cache is None
+    given = {name: value for name, value in inputs._asdict().items() if isinstance(value, Tensor) and name != "clean"}
+    clean = {"tokens": inputs.clean, "attention_mask": inputs.attention_mask}
+    both = {name: torch.cat([clean.get(name, torch.zeros_like(value)), value]) for name, value in given.items()}  # type: ignore[list-item]
+    return inputs._replace(**both)  # type: ignore[arg-type]
+
+
+def noisy_half(output: Denoised) -> Denoised:
+    """The router's figures are the mean of both copies, since both pass through it."""
+    rows, routing = len(output.hidden) // 2, output.routing
+    streams = (output.states or {}).items()
+    return output._replace(
+        hidden=output.hidden[rows:],
+        latents=None if output.latents is None else output.latents[rows:],
+        states={name: {layer: state[rows:] for layer, state in states.items()} for name, states in streams},
+        routing=routing and Routing(routing.imbalance.view(2, rows).mean(0), routing.load / 2),
+    )

@@ -1,0 +1,127 @@
+"""What a block may see, and the bound that follows."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ccdd.data.separator import load_separators
+from ccdd.diffusion.denoiser import Cache, Inputs
+from ccdd.diffusion.likelihood import token_nats
+from ccdd.diffusion.noise import Noise
+from ccdd.diffusion.process import Clean
+from ccdd.encoders.blocks import by_blocks
+from ccdd.encoders.contextual import ContextualEncoder
+from tests.support.blocks import SYMBOLS, block_model, exact_figures, texts_of
+from tests.support.models import MASK, SHAPES, make_process, random_backbone
+
+NETWORKS = pytest.mark.parametrize(("name", "layers"), list(itertools.product(SHAPES, ("dit", "modern"))))
+LENGTH, SIZE = 11, 3
+
+
+def random_inputs(seed=0):
+    random = torch.Generator().manual_seed(seed)
+    clean = SYMBOLS[torch.randint(4, (2, LENGTH), generator=random)]
+    noisy = clean.masked_fill(torch.rand(clean.shape, generator=random) < 0.5, MASK)
+    latents, estimate = torch.randn(2, 2, LENGTH, 2, generator=random)
+    return Inputs(noisy, latents, torch.tensor([0.3, 0.8]), torch.tensor([0.2, 0.6]), estimate=estimate, clean=clean)
+
+
+def outputs(model, inputs):
+    output = model(inputs)
+    return output.hidden if output.latents is None else torch.cat([output.hidden, output.latents], -1)
+
+
+@NETWORKS
+def test_a_block_sees_itself_and_the_clean_tokens_before_it_and_nothing_else(name, layers):
+    model, _ = block_model(name, SIZE, layers=layers, self_conditioning=name != "mdlm")
+    inputs, other, block = random_inputs(), random_inputs(1), torch.arange(LENGTH) // SIZE
+    for number in range(4):
+        own, expected = block == number, outputs(model, inputs)
+        unseen = inputs._replace(
+            tokens=inputs.tokens.where(own, other.tokens),
+            latents=inputs.latents.where(own[:, None], other.latents),
+            estimate=inputs.estimate.where(own[:, None], other.estimate),
+            clean=inputs.clean.where(block < number, other.clean),
+        )
+        assert torch.allclose(outputs(model, unseen)[:, own], expected[:, own], atol=1e-5)
+        seen = outputs(model, inputs._replace(clean=other.clean))
+        assert torch.allclose(seen[:, own], expected[:, own], atol=1e-3) == (number == 0)
+
+
+@NETWORKS
+def test_the_cache_gives_what_training_computes(name, layers):
+    model, _ = block_model(name, SIZE, layers=layers, learned_positions=LENGTH)
+    inputs, cache, zero, rows = random_inputs(), Cache(), torch.zeros(2), torch.tensor([1, 0, 1])
+    expected = outputs(model, inputs)
+    for start in (0, 6, 9):  # two blocks are stored at once, and then one
+        if start:
+            model(Inputs(inputs.clean[:, cache.length : start], None, zero, zero, cache=cache))
+        part = slice(start, start + SIZE)
+        block = (
+            inputs.tokens[rows, part],
+            inputs.latents[rows, part],
+            inputs.token_clock[rows],
+            inputs.latent_clock[rows],
+        )
+        assert torch.allclose(
+            outputs(model, Inputs(*block, cache=cache.of_rows(rows))), expected[rows, part], atol=1e-4
+        )
+
+
+@NETWORKS
+def test_one_block_is_the_plain_model_and_padding_changes_nothing(name, layers):
+    inputs, plain = random_inputs(), random_backbone(name, layers=layers)
+    whole = outputs(block_model(name, LENGTH, layers=layers)[0], inputs)
+    assert torch.allclose(whole, outputs(plain, inputs._replace(clean=None)), atol=1e-5)
+
+    model, real = block_model(name, SIZE, layers=layers)[0], torch.arange(LENGTH) < torch.tensor([[7], [LENGTH]])
+    short = Inputs(inputs.tokens[:, :7], inputs.latents[:, :7], *inputs[2:4], clean=inputs.clean[:, :7])
+    padded = outputs(model, inputs._replace(attention_mask=real))
+    assert padded.isfinite().all() and torch.allclose(padded[0, :7], outputs(model, short)[0], atol=1e-5)
+
+
+def estimated(model, process, texts, draws):
+    tokens = texts.repeat_interleave(draws, 0)
+    noise, quantile = Noise(torch.arange(len(tokens)), ("test",)), (torch.arange(draws).double() + 0.5) / draws
+    clean = Clean(tokens, torch.ones_like(tokens, dtype=torch.bool))
+    return token_nats(model, process, clean, quantile.repeat(len(texts)), noise).view(-1, draws)
+
+
+def test_blocks_of_one_token_give_an_exact_autoregressive_likelihood():
+    model, process = block_model("mdit", 1, clocks=False, layers="modern")
+    texts = texts_of(3)
+    nats, (probability, _) = estimated(model, process, texts, draws=2), exact_figures(model, texts)
+    assert torch.allclose(nats, -probability.log()[:, None], atol=1e-4)
+    assert (-nats[:, 0]).exp().sum() == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("block_length", [2, 3])
+def test_the_estimate_is_the_enumerated_bound_which_lies_above_the_likelihood(block_length):
+    model, process = block_model("mdlm", block_length, clocks=False, layers="modern")
+    texts = texts_of(5)
+    probability, bound = exact_figures(model, texts)
+    assert probability.sum() == pytest.approx(1, abs=1e-5)
+    assert (bound >= -probability.log() - 1e-5).all() and (bound + probability.log()).mean() > 0.01
+    nats = estimated(model, process, texts[::200], draws=1000)
+    assert ((nats.mean(1) - bound[::200]).abs() < 4 * nats.std(1) / 1000**0.5).all()
+
+
+def test_one_block_has_the_plain_models_bound():
+    texts, plain = texts_of(4)[::100], random_backbone("mdit").requires_grad_(False)
+    ours = estimated(block_model("mdit", 4)[0], replace(make_process(), block_length=4), texts, draws=1000)
+    theirs = estimated(plain, make_process(), texts, draws=1000)
+    assert ((ours.mean(1) - theirs.mean(1)).abs() < 4 * ((ours.var(1) + theirs.var(1)) / 1000).sqrt()).all()
+
+
+def test_a_blocks_contextual_latents_have_not_seen_later_text(roberta):
+    tokenizer = load_separators(str(roberta), None).appended
+    whole = ContextualEncoder(str(roberta), None, -1, 4, tokenizer)
+    tokens = torch.randint(10, 50, (2, LENGTH), generator=torch.Generator().manual_seed(0))
+    changed, encoder = tokens.index_fill(1, torch.arange(6, LENGTH), 9), by_blocks(whole, SIZE)
+    assert not torch.equal(whole(tokens)[:, :6], whole(changed)[:, :6])
+    assert torch.equal(encoder(tokens)[:, :6], encoder(changed)[:, :6])
+    real = torch.arange(LENGTH) < torch.tensor([[4], [LENGTH]])
+    assert torch.allclose(encoder(tokens, real)[0, :4], encoder(tokens[:, :4])[0], atol=1e-2)
+    assert len({whole.key, encoder.key, by_blocks(whole, 4).key}) == 3

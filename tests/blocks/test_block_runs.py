@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+import ccdd
+from ccdd.commands.main import main
+from tests.support import runs
+
+
+@pytest.fixture(scope="module")
+def blocks(tmp_path_factory, trained):
+    """A joint model that became a block model."""
+    return runs.train(tmp_path_factory.mktemp("blocks"), f"checkpoint={trained}", "block_length=4", "max_steps=2")
+
+
+def test_a_block_model_writes_past_its_window_scores_and_exports(blocks, tmp_path):
+    model = ccdd.load(blocks)
+    assert model.spec.process.block_length == model.spec.architecture.block_length == 4
+    (sample,) = model.sample(model.canvases(1, "the cat", length=40), model.sampler(guidance=1.5), 0, 1)
+    assert sample.text.startswith("the cat") and model.spec.tokenizer.mask_id not in sample.tokens
+    assert len(sample.tokens) == 40 or model.spec.layout != "packed"
+    assert list(model.stream("the cat", length=40, guidance=1.5))[-1] == sample.text
+
+    assert main(["export", f"checkpoint={blocks}", f"output_dir={tmp_path / 'export'}"]) == 0
+    exported, texts = ccdd.load(tmp_path / "export"), ["the cat sat", "a dog"]
+    assert exported.score(texts, draws=2) == pytest.approx(model.score(texts, draws=2, batch_size=1), abs=1e-3)
+    short, long = exported.hidden_states(["the cat sat on the mat", "the cat sat on the mat and a dog sat on a log"])
+    assert torch.allclose(short[:, :4], long[:, :4], atol=1e-5)
+
+
+def test_fine_tuning_keeps_the_blocks_unless_it_is_told_otherwise(blocks):
+    for options, expected in [((), 4), (("block_length=null",), None)]:
+        module, _ = ccdd.build(f"checkpoint={blocks}", *runs.STORIES, *options)
+        assert module.spec.process.block_length == module.spec.architecture.block_length == expected
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [("model=ar", "does not diffuse"), ("seq_len=3", "Lower block_length"), ("probe.every=2", "whole answers")],
+)
+def test_what_cannot_work_in_blocks_is_refused(option, cause, tmp_path, capsys):
+    assert cause in runs.refusal(capsys, runs.train_arguments(tmp_path, "block_length=4", option))
