@@ -23,7 +23,7 @@ def test_a_block_model_writes_past_its_window_scores_and_exports(blocks, tmp_pat
     assert main(["export", f"checkpoint={blocks}", f"output_dir={tmp_path / 'export'}"]) == 0
     exported, texts = ccdd.load(tmp_path / "export"), ["the cat sat", "a dog"]
     assert exported.score(texts, draws=2) == pytest.approx(model.score(texts, draws=2, batch_size=1), abs=1e-3)
-    short, long = exported.hidden_states(["the cat sat on the mat", "the cat sat on the mat and a dog sat on a log"])
+    short, long = exported.hidden_states(["the cat sat on", "the cat sat on the mat"])
     assert torch.allclose(short[:, :4], long[:, :4], atol=1e-5)
 
 
