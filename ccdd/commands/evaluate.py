@@ -37,7 +37,7 @@ class Settings(ModelOptions):
 
 def _untrained(task: SpeedSettings, seq_len: int | None) -> list[tuple[str, Any]]:
     """The name and spec of each model and size, as `ccdd train` would build it."""
-    shared = [f"seq_len={seq_len or 128}", "p_prompt=0"]
+    shared = [f"seq_len={seq_len or 128}", "p_prompt=0", f"block_length={task.block_length or 'null'}"]
     configs = {
         f"{model} {size}": read_settings("train", [f"model={model}", f"size={size}", *shared])
         for size, model in product(axis(task.size, "size"), axis(task.model, "model"))

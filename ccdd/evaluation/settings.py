@@ -61,6 +61,7 @@ class SpeedSettings:
     experts: Dispatch | Literal["auto"]
     sampler: dict[str, Any]
     specs: list[tuple[str, Any]] = field(default_factory=list)  # the untrained models, which the command builds
+    block_length: PositiveInt | None = None
 
     def __post_init__(self) -> None:
         _require_single_values(self.sampler)

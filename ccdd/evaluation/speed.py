@@ -3,6 +3,7 @@
 import gc
 import logging
 import statistics
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Literal, cast
 
@@ -14,6 +15,7 @@ from ccdd.common.errors import require
 from ccdd.common.registry import register
 from ccdd.common.storage import human_bytes
 from ccdd.diffusion.denoiser import Denoiser
+from ccdd.diffusion.noise import Noise
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.settings import SpeedSettings
 from ccdd.evaluation.tables import print_table
@@ -23,6 +25,8 @@ from ccdd.modules.base import DiffusionModule
 from ccdd.modules.optimizer import build_optimizer, clip_gradients
 from ccdd.modules.settings import Recipe
 from ccdd.modules.trial import backpropagate, random_batch, untrained_module
+from ccdd.sampling.blocks import denoise_blocks
+from ccdd.sampling.settings import Sampler
 
 log = logging.getLogger(__name__)
 # By device: tokens in a training step and in a batch of samples, and training steps in one timing.
@@ -81,11 +85,15 @@ class _Bench:
         found = {"tokens_per_s": tokens, "peak_bytes": memory, "flops_per_s": rate * statistics.mean(flops[steps:])}
         return found | {"compiled": module.compiled}
 
-    def sample(self, dense: bool) -> Run:
+    def _sampling(self, dense: bool) -> tuple[Model, Sampler]:
         backbone = self._module(False).denoiser.eval().requires_grad_(False)
         model = Model("it", cast(Denoiser, Dense(backbone)) if dense else backbone, self.spec, self.device, self.bf16)
         options = self.settings.sampler | ({} if self.spec.is_joint else {"guidance": None})
-        sampler, canvases = model.sampler(**options), model.canvases(self.sample_rows)
+        return model, model.sampler(**options)
+
+    def sample(self, dense: bool) -> Run:
+        model, sampler = self._sampling(dense)
+        canvases = model.canvases(self.sample_rows)
         passes: list[int] = []
 
         def work() -> None:
@@ -94,6 +102,22 @@ class _Bench:
         seconds, memory = self._timed(work)
         written = sum(canvas.tokens.count(self.spec.tokenizer.mask_id) for canvas in canvases)
         return {"tokens_per_s": written / seconds, "peak_bytes": memory, "passes": statistics.mean(passes)}
+
+    def cache(self) -> Run:
+        """A block model's window with its cache, and with the earlier blocks computed again in each pass."""
+        (model, sampler), spec = self._sampling(dense=False), self.spec
+        template = torch.full((self.sample_rows, spec.seq_len), spec.tokenizer.mask_id, device=self.device)
+        noise = Noise(torch.arange(self.sample_rows, device=self.device), ("speed", self.job.seed))
+
+        def rate(cached: bool) -> float:
+            def work() -> None:
+                with model.inference():
+                    deque(denoise_blocks(model.denoiser, spec.process, template, sampler, noise, cached=cached), 0)
+
+            return template.numel() / self._timed(work)[0]
+
+        cached, uncached = rate(cached=True), rate(cached=False)
+        return {"cached_tokens_per_s": cached, "uncached_tokens_per_s": uncached, "cache_speedup": cached / uncached}
 
     def run(self, peak: float) -> Run:
         run: Run = {"seq_len": self.spec.seq_len, "vocab_size": self.spec.tokenizer.vocab_size}
@@ -112,6 +136,8 @@ class _Bench:
                 run |= {f"{'dense_' * dense}{name}_{key}": value for key, value in found.items()}
                 if dense:
                     run[f"{name}_speedup"] = run[f"{name}_tokens_per_s"] / found["tokens_per_s"]
+        if self.spec.process.block_length:
+            run |= {"block_length": self.spec.process.block_length} | self.cache()
         torch.compiler.reset()  # each model compiles the same code anew, which would reach the limit on recompiling
         return run | {"matmul_share": run["train_flops_per_s"] / peak}
 
@@ -152,4 +178,16 @@ def evaluate(job: Job, settings: SpeedSettings) -> list[Run]:
         for r in runs
     ]
     print_table(f"Sampling {where}", [*header, "passes"], rows)
+    rows = [
+        [
+            *(r["checkpoint"], f"{r['sample_batch']} × {r['seq_len']}", str(r["block_length"])),
+            *(f"{r['cached_tokens_per_s']:,.0f}", f"{r['uncached_tokens_per_s']:,.0f}", f"{r['cache_speedup']:.1f}×"),
+        ]
+        for r in runs
+        if "block_length" in r
+    ]
+    if rows:
+        print_table(
+            f"Block sampling {where}", ["model", "batch", "block", "tokens/s", "uncached", "over uncached"], rows
+        )
     return runs
