@@ -126,9 +126,12 @@ class ProbeTaskSettings(ProbingSettings):
     repeats: PositiveInt
     jobs: PositiveInt | None
     sampler: dict[str, Any]
+    combined: bool | Literal["auto"] = "auto"
+    split: Literal["test", "valid"] = "test"
 
     def __post_init__(self) -> None:
         self.require_problems("task")
+        require(self.split == "test" or self.chosen == "puzzles", "Only puzzles have a task.split=valid. Leave it out.")
         _require_path("task.file", self.file)
         _require_single_values(self.sampler)
         if self.sampler.get("steps"):

@@ -5,12 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy.special import expit
 
 import ccdd
 from ccdd.backbones.base import Backbone
 from ccdd.common.history import read_history
 from ccdd.evaluation.comparison.figures import figures_of
 from ccdd.evaluation.probing import features
+from ccdd.evaluation.probing.combined import Readings
 from ccdd.evaluation.probing.features import Generation, collect
 from ccdd.evaluation.probing.live import sample_selectively
 from ccdd.evaluation.probing.problems import Puzzles
@@ -50,6 +52,10 @@ def passes(monkeypatch):
     return rows
 
 
+def prompts_of(folder):
+    return [json.loads(line)["prompt"] for line in (folder / "predictions.jsonl").read_text().splitlines()]
+
+
 def test_a_study_has_every_stream_control_and_file(study):
     folder, results = study
     assert list(results["streams"]) == ["tokens", "latents", "latent"] and results["problems"] == 80
@@ -59,6 +65,10 @@ def test_a_study_has_every_stream_control_and_file(study):
     assert (results["best_of"]["seeds"], results["best_of"]["step"], results["grader_version"]) == (2, 1, 3)
     assert figures_of("probe", [results])[0]["auc_nested"] == results["auc_nested"]
     assert results["live"]["passes_live"] < results["live"]["passes_plain"] == 20 * 4
+    ways = results["live"]["ways"]
+    assert list(ways) == ["plain", "combined", "confidence", "paper", "fewer_steps"]
+    assert ways["combined"]["passes"] == results["live"]["passes_live"] and ways["fewer_steps"]["passes_saved"] == 0.25
+    assert results["auc_gain"] == pytest.approx(results["auc_combined"] - results["auc_confidence"])
     assert "data:image/png" in (folder / "report.html").read_text()
     assert len((folder / "predictions.jsonl").read_text().splitlines()) == 80
 
@@ -67,6 +77,18 @@ def test_refitting_generates_nothing_and_one_class_gets_no_auc(study, puzzler, t
     results = evaluate(puzzler, tmp_path, *QUICK, "task.capture=[0,1]", "task.limit=80")
     assert passes == [] and results["features"] == study[1]["features"]
     assert results["auc_nested"] is None and "0 answers are right and 80 wrong" in capsys.readouterr().err
+
+
+def test_validation_problems_leave_the_test_problems_unseen_and_a_cache_without_signals_is_kept(
+    study, puzzler, tmp_path, passes, capsys
+):
+    options = (*QUICK, "task.split=valid", "task.limit=8", "task.live=100")
+    plain = evaluate(puzzler, tmp_path, *options, "task.combined=false")["features"]
+    assert not set(prompts_of(tmp_path)) & set(prompts_of(study[0])) and not Path(plain, "signals.npy").exists()
+    passes.clear()
+    assert evaluate(puzzler, tmp_path, *options)["features"] == plain and passes == []
+    assert "task.combined=true" in capsys.readouterr().err
+    assert Path(evaluate(puzzler, tmp_path, *options, "task.combined=true")["features"], "signals.npy").exists()
 
 
 def test_cached_replies_are_graded_anew_and_unreadable_ones_are_counted(llada, tmp_path, capsys):
@@ -87,7 +109,7 @@ def test_features_are_the_loops_own_states_pooled_without_a_further_pass(llada, 
     model = ccdd.load(llada)
     canvases, seen = model.canvases(1, ["The cat", "A dog sat near the"], new_tokens=8), []
     model.denoiser.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0].tokens, output)))
-    generation = Generation(model.sampler(steps=4), 0, (0, 2), 4)
+    generation = Generation(model.sampler(steps=4), 0, (0, 2), 4, combined=True)
     found = collect(model, canvases, lambda sample: sample.answer, generation, 2)
     assert len(seen) == 4
     (tokens, output), end = seen[2], len(canvases[0].tokens)  # the shorter canvas is the second row
@@ -99,6 +121,15 @@ def test_features_are_the_loops_own_states_pooled_without_a_further_pass(llada, 
     assert found.streams["confidence"][1, 0, 4, 0] == pytest.approx(
         [guess.entropy().mean().item(), guess.probs.amax(1).mean().item()], abs=1e-4
     )
+    entropy, surprisal = guess.entropy(), -guess.probs.amax(1).log()
+    signals = np.expm1(found.streams["signals"][1, 0, 0, 0])
+    assert signals[[0, 1, 5, 6]] == pytest.approx(
+        torch.stack([entropy.sum(), surprisal.sum(), entropy.max(), surprisal.max()]).numpy(), rel=1e-4
+    )
+    states = output.states["tokens"][2][1]
+    answer, least_sure = states[end - 8 : end], states[tokens[1] == model.spec.tokenizer.mask_id][surprisal.argmax()]
+    expected = torch.stack([answer.mean(0), answer.amax(0), least_sure])
+    assert found.streams["pooled"][1, 2, :, 0] == pytest.approx(expected.numpy(), abs=1e-5)
     alone = collect(model, canvases, lambda sample: sample.answer, generation, 1)
     assert alone.answers == found.answers and alone.streams["tokens"] == pytest.approx(
         found.streams["tokens"], abs=1e-3
@@ -136,8 +167,8 @@ def test_an_interrupted_capture_goes_on_where_it_stopped(trained, tmp_path, pass
 
 
 def test_the_live_exit_stops_what_the_stored_features_foretell_and_refills_the_batch(study, puzzler, passes):
-    model, probe = ccdd.load(puzzler, device="cpu"), SavedProbe.read(str(study[0]))
-    prompts = [json.loads(line)["prompt"] for line in (study[0] / "predictions.jsonl").read_text().splitlines()][:32]
+    model, probe = ccdd.load(puzzler, device="cpu"), SavedProbe.read(str(study[0] / "probe-paper.json"))
+    prompts = prompts_of(study[0])[:32]
     stream, first = np.load(f"{study[1]['features']}/tokens.npy"), probe.probes[0]
     chances = 1 / (1 + np.exp(-(stream[0, first.layer, first.region, :32] @ first.weights + first.bias)))
     probe, canvases = replace(probe, probes=[first], threshold=float(np.median(chances))), model.canvases(1, prompts)
@@ -146,6 +177,29 @@ def test_the_live_exit_stops_what_the_stored_features_foretell_and_refills_the_b
     assert passes == [8] * (4 + 3 * 2)  # half are left after the first step, in full batches
     plain = model.sample(canvases, probe.sampler, 0, 8)
     assert all(ours.stopped or ours.text == theirs.text for ours, theirs in zip(live, plain, strict=True))
+
+
+@pytest.mark.parametrize("name", ["combined", "confidence"])
+def test_the_live_exit_reads_the_same_signals_and_states_as_the_study(study, puzzler, name):
+    model, probe = ccdd.load(puzzler, device="cpu"), SavedProbe.read(study[1]["probes"][name]["file"])
+    readings = Readings(*(np.load(f"{study[1]['features']}/{stream}.npy") for stream in ("signals", "pooled")))
+    log_odds = [
+        np.hstack(readings.at(place, step.layer))[:32] @ (step.signal_weights + step.state_weights) + step.bias
+        for place, step in enumerate(probe.probes)
+    ]
+    chances = expit(np.min(log_odds, axis=0))
+    probe, canvases = replace(probe, threshold=float(np.median(chances))), model.canvases(1, prompts_of(study[0])[:32])
+    live = sample_selectively(model, probe, canvases, 0, 8)
+    assert [sample.stopped for sample in live] == (chances < probe.threshold).tolist()
+    assert sum(sample.stopped for sample in live) == 16
+
+
+def test_a_damaged_combined_probe_is_refused(study, puzzler, tmp_path, capsys):
+    for key in ("signal_weights", "state_weights"):
+        values = json.loads((study[0] / "probe.json").read_text())
+        values["probes"][0][key].pop()
+        (tmp_path / "probe.json").write_text(json.dumps(values))
+        assert "damaged" in refusal(capsys, ["sample", f"checkpoint={puzzler}", f"probe={tmp_path}", "prompt=0"])
 
 
 def test_sample_takes_a_probe_and_refuses_one_that_does_not_fit(study, puzzler, trained, tmp_path, capsys):

@@ -6,7 +6,7 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ccdd.evaluation.probing import controls
+from ccdd.evaluation.probing import combined, controls
 from ccdd.evaluation.probing.capture import scaled_steps
 from ccdd.evaluation.probing.grid import Grid
 from ccdd.evaluation.probing.probes import Folds, Prober, fit_linear, shortage
@@ -97,6 +97,35 @@ def test_a_calibrated_threshold_loses_the_share_that_it_promises():
     draws = np.random.default_rng(0).random((4000, 40))
     assert np.mean([row[0] < calibrated_threshold(row[1:], 0.1) for row in draws]) == pytest.approx(0.1, abs=0.015)
     assert calibrated_threshold(draws[0, :5], 0.1) == 0
+
+
+def test_states_add_to_confidence_only_what_it_lacks():
+    pooled, labels = noise(2, 2, 3, 600, 1)
+    signals = np.random.default_rng(1).normal(size=(2, 1, 1, 600, 2))
+    signals[0, 0, 0, :, 0] += labels  # an AUC of Φ(1/√2) = 0.76, which the second step remembers
+    pooled[0, 1, 0, :, 0] = signals[0, 0, 0, :, 0]  # nothing new
+    pooled[1, 1, 2, :, 0] += np.sqrt(3) * labels  # with the signal, Φ(√2) = 0.92
+    folds = Folds.stratified(labels)
+    probes = combined.fit_both(combined.Readings(signals, pooled), labels, folds, PROBER)
+    found = combined.summary(*probes, labels, folds, (0, 7), 0)
+    early, late = found["by_step"].values()
+    assert [early["auc_confidence"], late["auc_confidence"]] == pytest.approx([0.76, 0.76], abs=0.04)
+    assert early["auc_gain"] == pytest.approx(0, abs=0.01) and late["auc_gain_ci"][0] > 0.1
+    assert found["auc_combined"] == late["auc_combined"] == pytest.approx(0.92, abs=0.03) and late["layers"] == [1] * 5
+
+
+def test_the_paired_interval_is_as_wide_as_the_gains_of_fresh_samples(monkeypatch):
+    monkeypatch.setattr(combined, "RESAMPLES", 200)
+
+    def figures(seed):
+        (shared, own), labels = noise(2, 200, 1, seed=seed)
+        first, second = shared[:, 0] + labels, shared[:, 0] + 0.5 * own[:, 0] + 1.5 * labels
+        return combined.paired_aucs(first, second, labels, Folds.stratified(labels), seed)
+
+    found = [figures(seed) for seed in range(40)]
+    width = np.mean([np.diff(one["auc_gain_ci"]) for one in found])
+    assert width == pytest.approx(2 * 1.96 * np.std([one["auc_gain"] for one in found]), rel=0.25)
+    assert width < 0.7 * np.mean([np.diff(one["auc_confidence_ci"]) for one in found])
 
 
 def test_the_papers_steps_scale():

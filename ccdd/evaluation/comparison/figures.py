@@ -80,7 +80,7 @@ _READERS: dict[str, Callable[[Run], Figures]] = {
     "perplexity": _picked("ppl_bound", "bits_per_byte", "ppl_paper", "nll_joint_bound"),
     "layers": _picked("token_loss", "latent_loss"),
     "speed": _picked("train_tokens_per_s", "sample_tokens_per_s"),
-    "probe": _picked("accuracy", "accuracy_their_grader", "auc_nested", "auc_shuffled"),
+    "probe": _picked("accuracy", "accuracy_their_grader", "auc_nested", "auc_shuffled", "auc_combined", "auc_gain"),
     "puzzles": _puzzles,
     "curves": _curves,
     "icl": _icl,

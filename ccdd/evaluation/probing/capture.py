@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ccdd.diffusion.denoiser import Inputs
+from ccdd.evaluation.probing.signals import POOLED, SIGNALS, pool_states, read_confidence
 from ccdd.models.generate import Observer
 from ccdd.models.model import Model
 from ccdd.sampling.loop import Pass, Step
@@ -44,8 +45,8 @@ class Capture(Observer):
     One that finishes before a watched step is read in its last pass.
     """
 
-    def __init__(self, model: Model, steps: Sequence[int], regions: int, sink: Sink) -> None:
-        self.model, self.steps, self.regions, self.sink = model, steps, regions, sink
+    def __init__(self, model: Model, steps: Sequence[int], regions: int, sink: Sink, combined: bool) -> None:
+        self.model, self.steps, self.regions, self.sink, self.combined = model, steps, regions, sink, combined
         self.layers = range(model.spec.architecture.depth + 1)
 
     def begin(self, index: Tensor, free: Tensor) -> None:
@@ -67,9 +68,10 @@ class Capture(Observer):
         entropy, doubt = pooled(torch.cat([members, where[:, None]], 1), spread).unbind(-1)
         return torch.stack([entropy, 1 - doubt], -1)[:, None]
 
-    def _features(self, network: Pass, chosen: Tensor) -> dict[str, Tensor]:
+    def _features(self, step: Step, network: Pass, chosen: Tensor) -> dict[str, Tensor]:
         """`chosen` indexes the rows of the pass."""
-        members, output = region_members(self.free[network.rows[chosen]], self.regions), network.output
+        free = self.free[network.rows[chosen]]
+        members, output = region_members(free, self.regions), network.output
         streams = {name: [states[layer] for layer in self.layers] for name, states in (output.states or {}).items()}
         if network.latents is not None and output.latents is not None:
             streams[LATENT] = [network.latents, output.latents]
@@ -77,6 +79,10 @@ class Capture(Observer):
             name: torch.stack([pooled(members, state[chosen]) for state in states], 1)
             for name, states in streams.items()
         }
+        if self.combined:
+            signals, least_sure = read_confidence(self.model, step, chosen, free)
+            layers = [pool_states(state[chosen], free, least_sure) for state in streams["tokens"]]
+            features |= {SIGNALS: signals[:, None, None], POOLED: torch.stack(layers, 1)}
         return features | {CONFIDENCE: self._confidence(network, chosen, members)}
 
     def see(self, step: Step) -> None:
@@ -88,7 +94,7 @@ class Capture(Observer):
         due = self.waiting[rows] & (reached | finished[:, None])
         self.waiting[rows] &= ~(due & reached)  # a finished sample may be masked again, and is then read anew
         chosen = due.any(1).nonzero()[:, 0]
-        features = self._features(step.network, chosen) if len(chosen) else {}
+        features = self._features(step, step.network, chosen) if len(chosen) else {}
         for place in due.any(0).nonzero()[:, 0].tolist():
             part = due[chosen, place]
             self.sink(place, self.index[rows[chosen[part]]], {name: values[part] for name, values in features.items()})

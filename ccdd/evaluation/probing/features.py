@@ -39,6 +39,7 @@ class Generation:
     seed: int
     steps: tuple[int, ...]
     regions: int
+    combined: bool = False  # also keep what the combined probe reads
 
 
 class _Arrays:
@@ -89,7 +90,9 @@ def _fill(
     answers = _stored_answers(folder) if folder else []
     arrays, causal = _Arrays(folder, len(generation.steps), len(canvases)), model.spec.process.left_to_right
     size = -(-CHUNK // batch_size) * batch_size
-    observers = [] if causal else [Capture(model, generation.steps, generation.regions, arrays.store)]
+    observers = (
+        [] if causal else [Capture(model, generation.steps, generation.regions, arrays.store, generation.combined)]
+    )
     quiet = None if folder else True
     for first in tqdm(range(len(answers), len(canvases), size), "Generating", unit="chunk", leave=False, disable=quiet):
         chunk = canvases[first : first + size]

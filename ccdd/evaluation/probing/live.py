@@ -1,5 +1,6 @@
 """Gives up hopeless samples while they are being written, and hands their place in the batch to others."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from ccdd.common.errors import require
 from ccdd.diffusion.denoiser import Denoised, Denoiser, Inputs
+from ccdd.evaluation.probing import signals
 from ccdd.evaluation.probing.benchmarks import TABULAR, Item, UserFile
 from ccdd.evaluation.probing.capture import pooled, region_members
-from ccdd.evaluation.probing.saved import SavedProbe
+from ccdd.evaluation.probing.saved import CombinedProbe, PaperProbe, SavedProbe
 from ccdd.evaluation.puzzles.solving import FewShotExamples, puzzle_canvas
 from ccdd.models.generate import Observer, Sample
 from ccdd.models.model import LanguageModel, Model
@@ -51,37 +53,80 @@ class ChunkedDenoiser:
         return Denoised(hidden, joined(predicted) if predicted else None, {"tokens": states})
 
 
-class EarlyExit(Observer):
+class EarlyExit(Observer, ABC):
     """As in `Capture`, a sample is read in its first pass at or after a probe's step. Only that layer is asked for."""
 
-    def __init__(self, probe: SavedProbe, model: Model) -> None:
-        self.probe, self.noising = probe, model.spec.process.tokens
-        self.weights = torch.tensor([step.weights for step in probe.probes], dtype=torch.float64, device=model.device)
+    def __init__(self, probe: PaperProbe | CombinedProbe, model: Model) -> None:
+        self.model, self.threshold, self.noising = model, probe.threshold, model.spec.process.tokens
+        self.watched = [(step.step, step.layer) for step in probe.probes]
+
+    @abstractmethod
+    def log_odds(self, place: int, step: Step, chosen: Tensor, rows: Tensor) -> Tensor:
+        """[n]: of a right answer. `chosen` [n] indexes the step's pass, and `rows` [n] the batch."""
+
+    def _states(self, place: int, step: Step, chosen: Tensor) -> Tensor:
+        layer = self.watched[place][1]
+        assert layer is not None and step.network is not None and step.network.output.states is not None
+        return step.network.output.states["tokens"][layer][chosen]
 
     def _plan(self, number: int) -> None:
         waiting = self.waiting.any(0).tolist()
-        self.due = [place for place, step in enumerate(self.probe.probes) if step.step <= number and waiting[place]]
-        self.layers = {self.probe.probes[place].layer for place in self.due}
+        self.due = [place for place, (step, _) in enumerate(self.watched) if step <= number and waiting[place]]
+        self.layers = {layer for place in self.due if (layer := self.watched[place][1]) is not None}
 
     def begin(self, index: Tensor, free: Tensor) -> None:
-        self.members = region_members(free, self.probe.regions)
-        self.waiting = free.new_ones(len(index), len(self.probe.probes))
+        self.free, self.waiting = free, free.new_ones(len(index), len(self.watched))
         self._plan(0)
 
     def see(self, step: Step) -> Tensor:
         hopeless = torch.zeros_like(self.waiting[:, 0])
-        for place in self.due if step.network is not None else ():
-            assert step.network is not None and step.network.output.states is not None
-            probe, rows = self.probe.probes[place], step.network.rows
-            states = step.network.output.states["tokens"][probe.layer][: len(rows)]
-            state = pooled(self.members[rows, probe.region, None], states)[:, 0].double()
-            chance = (state @ self.weights[place] + probe.bias).sigmoid()
-            hopeless[rows] |= self.waiting[rows, place] & (chance < self.probe.threshold)
-            self.waiting[rows, place] = False
+        for place in self.due:
+            if step.network is not None and len(chosen := self.waiting[step.network.rows, place].nonzero()[:, 0]):
+                rows = step.network.rows[chosen]
+                hopeless[rows] |= self.log_odds(place, step, chosen, rows).sigmoid() < self.threshold
+                self.waiting[rows, place] = False
         finished = ~(step.tokens == self.noising.mask_id).any(1) & self.noising.masks_only
         self.waiting[hopeless | finished] = False
         self._plan(step.number + 1)
         return hopeless & ~finished
+
+
+class PaperExit(EarlyExit):
+    def __init__(self, probe: PaperProbe, model: Model) -> None:
+        super().__init__(probe, model)
+        self.probe = probe
+        self.weights = torch.tensor([step.weights for step in probe.probes], dtype=torch.float64, device=model.device)
+
+    def log_odds(self, place: int, step: Step, chosen: Tensor, rows: Tensor) -> Tensor:
+        probe = self.probe.probes[place]
+        members = region_members(self.free[rows], self.probe.regions)[:, probe.region, None]
+        return pooled(members, self._states(place, step, chosen))[:, 0].double() @ self.weights[place] + probe.bias
+
+
+class CombinedExit(EarlyExit):
+    def __init__(self, probe: CombinedProbe, model: Model) -> None:
+        super().__init__(probe, model)
+        self.probe, architecture = probe, model.spec.architecture
+        for step in probe.probes:
+            width = 0 if step.layer is None else len(signals.POOLINGS) * architecture.width
+            require(
+                (step.layer or 0) <= architecture.depth and len(step.state_weights) == width,
+                f"The probe is damaged: its step {step.step} does not fit the layers of {model.path}. Fit it again.",
+            )
+        joined = (step.signal_weights + step.state_weights for step in probe.probes)
+        self.weights = [torch.tensor(weights, dtype=torch.float64, device=model.device) for weights in joined]
+
+    def begin(self, index: Tensor, free: Tensor) -> None:
+        super().begin(index, free)
+        self.history = torch.zeros(*self.waiting.shape, signals.WIDTH, device=free.device)
+
+    def log_odds(self, place: int, step: Step, chosen: Tensor, rows: Tensor) -> Tensor:
+        probe, free = self.probe.probes[place], self.free[rows]
+        self.history[rows, place], least_sure = signals.read_confidence(self.model, step, chosen, free)
+        features = [self.history[rows, : place + 1].flatten(1)]
+        if probe.layer is not None:
+            features.append(signals.pool_states(self._states(place, step, chosen), free, least_sure).flatten(1))
+        return torch.cat(features, 1).double() @ self.weights[place] + probe.bias
 
 
 def canvases_for(model: Model, probe: SavedProbe, questions: Sequence[str]) -> list[Canvas]:
@@ -106,7 +151,7 @@ def pooled_sampling(model: Model, sampler: Sampler, seed: int, batch_size: int) 
 
 def sample_selectively(
     model: LanguageModel,
-    probe: SavedProbe,
+    probe: PaperProbe | CombinedProbe,
     canvases: Sequence[Canvas],
     seed: int,
     batch_size: int,
@@ -125,4 +170,5 @@ def sample_selectively(
     if probe.threshold == 0:
         model.warn("The probe was calibrated on too few right answers to give up any sample.")
     sample = pooled_sampling(model, probe.sampler, seed, batch_size)
-    return sample(canvases, recorded=recorded, progress=progress, observers=[EarlyExit(probe, model)])
+    observer = PaperExit(probe, model) if isinstance(probe, PaperProbe) else CombinedExit(probe, model)
+    return sample(canvases, recorded=recorded, progress=progress, observers=[observer])

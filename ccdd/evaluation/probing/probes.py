@@ -64,7 +64,7 @@ class Folds:
 
 
 @contextmanager
-def _unchecked() -> Iterator[None]:
+def unchecked() -> Iterator[None]:
     """A constant feature, such as the embedding of a mask, is no fault: its probe scores 0.5."""
     with (
         warnings.catch_warnings(),
@@ -87,7 +87,7 @@ def _classifier(reduced: np.ndarray, labels: np.ndarray) -> LogisticRegression:
 def fit_linear(features: np.ndarray, labels: np.ndarray, components: int) -> tuple[np.ndarray, float]:
     """A whole probe as one affine map: its log-odds are features · weights + bias."""
     features = np.asarray(features, np.float64)
-    with _unchecked():
+    with unchecked():
         reducer = _reducer(features, components)
         classifier = _classifier(reducer.transform(features), labels)
     scaler, pca = reducer
@@ -132,7 +132,7 @@ def _score_cell(
         scores = [_classifier(known, labels[train]).decision_function(unknown).round(9) for labels in sets]
         return [auc(labels[test], values) for labels, values in zip(sets, scores, strict=True)], scores[0]
 
-    with _unchecked():
+    with unchecked():
         for fold in range(OUTER):
             train = folds.outer != fold
             outer[:, fold], log_odds[~train] = held_out(train, ~train)

@@ -26,6 +26,13 @@ CONTROLS = {
     "ar_diffusion_labels": "an AR model's last prompt token, for this model's success",
     "ar_own_labels": "the same, for its own success",
 }
+WAYS = {
+    "plain": "plain, {steps} steps",
+    "combined": "exit by the combined probe",
+    "confidence": "exit by confidence alone",
+    "paper": "exit by the paper's probe",
+    "fewer_steps": "plain, {steps} steps",
+}
 SELECTIVE = ("saved_on_failures", "saved_on_any_exit", "skipped", "correct_lost", "accuracy")
 
 
@@ -33,6 +40,33 @@ def _auc_row(stream: str, step: str, figures: dict[str, Any]) -> list[str]:
     low, high = figures["auc_nested_ci"]
     aucs = [with_error(figures[key], None) for key in ("auc_nested", "auc_shuffled", "auc_best", "auc_shuffled_best")]
     return [STREAMS[stream], step, aucs[0], f"{low:.2f} to {high:.2f}", *aucs[1:], str(figures.get("layer", ""))]
+
+
+def _combined_table(figures: dict[str, Any]) -> Table:
+    def cell(found: dict[str, Any], key: str, sign: str = "") -> str:
+        low, high = found[f"{key}_ci"]
+        return f"{found[key]:{sign}.3f} ({low:{sign}.3f} to {high:{sign}.3f})"
+
+    rows = [
+        [step, cell(found, "auc_confidence"), cell(found, "auc_combined"), cell(found, "auc_gain", "+")]
+        for step, found in [("any", figures), *figures["by_step"].items()]
+    ]
+    header = ["step", "confidence alone", "with hidden states", "gain"]
+    return Table("What hidden states add to confidence: nested AUCs, with 95% intervals", header, rows)
+
+
+def _live_table(live: dict[str, Any], max_lost: float) -> Table:
+    rows = [
+        [
+            WAYS[name].format(**way),
+            *(str(way[key]) for key in ("stopped", "passes", "correct")),
+            *("-" if way[key] is None else f"{way[key]:.1%}" for key in ("passes_saved", "correct_lost")),
+            f"{way['seconds']:.2f}",
+        ]
+        for name, way in live["ways"].items()
+    ]
+    header = ["sampling", "given up", "passes", "right", "passes saved", "right lost", "seconds"]
+    return Table(f"Live exit on {live['problems']} other problems, calibrated to lose {max_lost:.1%}", header, rows)
 
 
 def _tables(run: Run) -> Iterator[Table]:
@@ -44,6 +78,8 @@ def _tables(run: Run) -> Iterator[Table]:
     ]
     header = ["stream", "step", "nested AUC", "95% interval", "shuffled", "best cell", "shuffled best", "best layer"]
     yield Table(title, header, rows) if rows else Table(title, ["No AUC"], [[run["skipped"]]])
+    if "combined" in run:
+        yield _combined_table(run["combined"])
     theirs = run["accuracy_their_grader"]
     cells = [f"{run['accuracy']:.1%}", "-" if theirs is None else f"{theirs:.1%}", str(run["unreadable"])]
     header = ["right by our rule", "by the authors' rule", "replies with no readable answer"]
@@ -75,12 +111,7 @@ def _tables(run: Run) -> Iterator[Table]:
             f"Best of {best['seeds']} seeds, at step {best['step']}", header, [[*shares, f"{best['gain_stderr']:.1%}"]]
         )
     if live := run.get("live"):
-        rows = [
-            [way, f"{live[f'seconds_{way}']:.2f}", str(live[f"passes_{way}"]), str(live[f"correct_{way}"])]
-            for way in ("plain", "live")
-        ]
-        title = f"Live exit on {live['problems']} other problems: {live['stopped']} were given up"
-        yield Table(title, ["sampling", "seconds", "passes", "right answers"], rows)
+        yield _live_table(live, run["probe"]["max_lost"])
 
 
 def _heatmap(panel: Any, run: Run, name: str, top: float) -> None:
@@ -106,6 +137,10 @@ def _by_step(panel: Any, run: Run) -> None:
         values = [step["auc_nested"] for step in steps]
         errors = error_bars(values, [step["auc_nested_ci"] for step in steps])
         panel.errorbar(places, values, errors, fmt="o-", capsize=2, markersize=4, label=STREAMS[name])
+    for key, label, color in (("auc_combined", "combined", "black"), ("auc_confidence", "confidence alone", "orchid")):
+        if steps := list(run.get("combined", {}).get("by_step", {}).values()):
+            panel.plot(places, [step[key] for step in steps], "s-", color=color, markersize=4, label=label)
+            panel.fill_between(places, *np.transpose([step[f"{key}_ci"] for step in steps]), color=color, alpha=0.15)
     if entropy := run.get("controls", {}).get("entropy_regression"):
         panel.plot(places, list(entropy["by_step"].values()), ".-", color="firebrick", label="entropy baseline")
     if run["auc_shuffled"] is not None:

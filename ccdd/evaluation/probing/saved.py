@@ -3,19 +3,22 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
+from pydantic import FiniteFloat, NonNegativeInt
 from scipy.special import expit
 
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.options import validated
 from ccdd.common.storage import write_text
+from ccdd.evaluation.probing import signals
+from ccdd.evaluation.probing.combined import StepProbes
 from ccdd.evaluation.probing.features import Generation
 from ccdd.evaluation.probing.grid import Grid
-from ccdd.evaluation.probing.probes import fit_linear
+from ccdd.evaluation.probing.probes import Folds, fit_linear
 from ccdd.sampling.settings import Sampler
 
-FORMAT = 1
 CALIBRATION_FOLD = 0
 
 
@@ -31,6 +34,20 @@ class StepProbe:
 
 
 @dataclass(frozen=True)
+class CombinedStepProbe:
+    """Its log-odds of a right answer are signals · signal_weights + states · state_weights + bias.
+
+    The signals are those of every probe's step up to its own. The states are the layer's poolings, side by side.
+    """
+
+    step: NonNegativeInt
+    layer: NonNegativeInt | None  # None reads confidence alone
+    signal_weights: list[FiniteFloat]
+    state_weights: list[FiniteFloat]
+    bias: FiniteFloat
+
+
+@dataclass(frozen=True)
 class PromptForm:
     """How a question becomes a prompt. A threshold holds only for prompts like those that it was calibrated on."""
 
@@ -43,31 +60,56 @@ class PromptForm:
 
 @dataclass(frozen=True)
 class SavedProbe:
+    FORMAT: ClassVar[int]
+
     model: str  # a hash of the weights that it reads
     sampler: Sampler
     form: PromptForm
-    regions: int
     threshold: float  # a sample is given up once its chance of being right falls below this
     max_lost: float  # the share of right answers that the threshold is calibrated to lose, at most
-    probes: list[StepProbe]
 
     def write(self, path: Path) -> None:
-        write_text(path, json.dumps({"format": FORMAT, **asdict(self)}) + "\n")
+        write_text(path, json.dumps({"format": self.FORMAT, **asdict(self)}) + "\n")
 
-    @classmethod
-    def read(cls, location: str) -> "SavedProbe":
+    @staticmethod
+    def read(location: str) -> "PaperProbe | CombinedProbe":
         path, fix = Path(location).expanduser(), "Give the probe.json that task=probe wrote."
         path = path / "probe.json" if path.is_dir() else path
         require(path.is_file(), f"There is no probe at {path}. {fix}")
         try:
             values = json.loads(path.read_bytes())
             version = values.pop("format")
-            probe = validated(cls, values) if version == FORMAT else None
+            probe = validated(FORMATS[version], values) if version in FORMATS else None
         except (ValueError, KeyError, TypeError, AttributeError, UserError) as error:
             raise UserError(f"{path} is damaged, or is not a probe. {fix}\n{first_line(error)}") from error
         if probe is None:
-            raise UserError(f"{path} has format {version}, and this release reads format {FORMAT}. Upgrade ccdd.")
+            raise UserError(f"{path} has format {version}, and this release reads formats 1 and 2. Upgrade ccdd.")
         return probe
+
+
+@dataclass(frozen=True)
+class PaperProbe(SavedProbe):
+    FORMAT = 1
+
+    regions: int
+    probes: list[StepProbe]
+
+
+@dataclass(frozen=True)
+class CombinedProbe(SavedProbe):
+    FORMAT = 2
+
+    probes: list[CombinedStepProbe]
+
+    def __post_init__(self) -> None:
+        widths = [len(probe.signal_weights) for probe in self.probes]
+        require(
+            widths and widths == [signals.WIDTH * count for count in range(1, len(widths) + 1)],
+            f"Its steps have {widths} weights for their signals, and each step should add {signals.WIDTH}.",
+        )
+
+
+FORMATS: dict[int, type[PaperProbe | CombinedProbe]] = {kind.FORMAT: kind for kind in (PaperProbe, CombinedProbe)}
 
 
 def calibrated_threshold(lowest: np.ndarray, max_lost: float) -> float:
@@ -88,7 +130,7 @@ def fit_saved(
     max_lost: float,
     model: str,
     form: PromptForm,
-) -> SavedProbe | None:
+) -> PaperProbe | None:
     """Chosen and fitted on four folds, and calibrated on the fifth. None if no step comes before the last."""
     held, probes, chances = grid.folds.outer == CALIBRATION_FOLD, [], []
     for place, step in enumerate(generation.steps):
@@ -101,4 +143,16 @@ def fit_saved(
     if not probes:
         return None
     threshold = calibrated_threshold(np.min(chances, axis=0), max_lost)
-    return SavedProbe(model, generation.sampler, form, generation.regions, threshold, max_lost, probes)
+    return PaperProbe(model, generation.sampler, form, threshold, max_lost, generation.regions, probes)
+
+
+def calibrate_combined(fitted: StepProbes, labels: np.ndarray, folds: Folds, paper: PaperProbe) -> CombinedProbe:
+    """With the steps, the calibration fold and the budget of the paper's probe."""
+    probes = []
+    for place, step in enumerate(probe.step for probe in paper.probes):
+        layer, linear = fitted.choices[place][CALIBRATION_FOLD].layer, fitted.probes[place][CALIBRATION_FOLD]
+        weights = linear.signal_weights.tolist(), linear.state_weights.tolist()
+        probes.append(CombinedStepProbe(step, layer, *weights, linear.bias))
+    chances = expit(fitted.log_odds[: len(probes), (folds.outer == CALIBRATION_FOLD) & labels])
+    threshold = calibrated_threshold(chances.min(0), paper.max_lost)
+    return CombinedProbe(paper.model, paper.sampler, paper.form, threshold, paper.max_lost, probes)

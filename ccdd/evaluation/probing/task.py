@@ -2,10 +2,10 @@
 
 import json
 import logging
-import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,18 @@ from ccdd.common.errors import UserError, require
 from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint, write_text
 from ccdd.evaluation.job import Job, Run
-from ccdd.evaluation.probing import controls, graders
+from ccdd.evaluation.probing import combined, controls, graders
 from ccdd.evaluation.probing.capture import CONFIDENCE
+from ccdd.evaluation.probing.combined import Readings, StepProbes
 from ccdd.evaluation.probing.features import FORMAT, Features, Generation, collect
 from ccdd.evaluation.probing.grid import Grid
-from ccdd.evaluation.probing.live import pooled_sampling, sample_selectively
-from ccdd.evaluation.probing.probes import OUTER, Prober, cells_of, fit_linear, shortage
+from ccdd.evaluation.probing.probes import OUTER, Folds, Prober, cells_of, fit_linear, shortage
 from ccdd.evaluation.probing.problems import ProblemSet, plan_generation
 from ccdd.evaluation.probing.report import report
-from ccdd.evaluation.probing.saved import SavedProbe, fit_saved
+from ccdd.evaluation.probing.saved import CombinedProbe, PaperProbe, calibrate_combined, fit_saved
 from ccdd.evaluation.probing.selective import best_of_seeds, simulate
+from ccdd.evaluation.probing.signals import POOLED, SIGNALS
+from ccdd.evaluation.probing.trial import try_exits
 from ccdd.evaluation.puzzles.task import puzzle_source, unseen
 from ccdd.evaluation.settings import ProbeTaskSettings
 from ccdd.models.location import locate
@@ -45,6 +47,11 @@ def _problem_sets(job: Job, settings: ProbeTaskSettings, model: LanguageModel) -
         )
         source = puzzle_source(data)
         whole = ProblemSet.of_puzzles(settings, source, unseen(model, source, source.problems("test")))
+        if settings.split == "valid":
+            count = len(whole.items)
+            require(settings.live <= count, f"task.live is {settings.live}, but there are only {count} test problems.")
+            valid = ProblemSet.of_puzzles(settings, source, unseen(model, source, source.problems("valid")))
+            return valid.part(0, settings.limit), whole.part(0, settings.live)
     else:
         whole = ProblemSet.of_table(settings)
     count = len(whole.items) - settings.live
@@ -52,15 +59,38 @@ def _problem_sets(job: Job, settings: ProbeTaskSettings, model: LanguageModel) -
     return whole.part(0, min(settings.limit or count, count)), whole.part(count, None)
 
 
+def _folder(job: Job, model: LanguageModel, problem_set: ProblemSet, generation: Generation) -> Path:
+    """A study without the combined probe has the key that it had before there was one."""
+    prompts = [canvas.tokens for canvas in problem_set.canvases(model, generation.regions)]
+    settings = asdict(generation) | {"sampler": generation.sampler.identity()}
+    if not generation.combined:
+        del settings["combined"]
+    key = fingerprint(FORMAT, model.identity(), prompts, settings, type(problem_set.benchmark).__name__)
+    return job.cache / "features" / key
+
+
+def _plan(job: Job, settings: ProbeTaskSettings, model: LanguageModel, problem_set: ProblemSet) -> Generation:
+    """Features that are in the cache are used, unless the combined probe is demanded and they cannot serve it."""
+    plain = plan_generation(settings, model.sampler(**settings.sampler), job.seed)
+    full = replace(plain, combined=True)
+    has_plain, has_full = ((_folder(job, model, problem_set, g) / "answers.json").exists() for g in (plain, full))
+    if settings.combined is False:
+        return full if has_full and not has_plain else plain
+    if settings.combined == "auto" and has_plain and not has_full:
+        log.warning(
+            "The cache holds this study without the signals that the combined probe reads, so that probe is left "
+            "out. task.combined=true generates the answers again."
+        )
+        return plain
+    return full
+
+
 def _answers(
     job: Job, model: LanguageModel, problem_set: ProblemSet, generation: Generation
 ) -> tuple[Features, np.ndarray, str]:
     """The features, whether each answer is right, and the folder that keeps them."""
     canvases = problem_set.canvases(model, generation.regions)
-    prompts = [canvas.tokens for canvas in canvases]
-    settings = asdict(generation) | {"sampler": generation.sampler.identity()}
-    key = fingerprint(FORMAT, model.identity(), prompts, settings, type(problem_set.benchmark).__name__)
-    read, folder = partial(problem_set.benchmark.answer, model), job.cache / "features" / key
+    read, folder = partial(problem_set.benchmark.answer, model), _folder(job, model, problem_set, generation)
     features = collect(model, canvases, read, generation, job.batch_size, folder)
     return features, problem_set.grade(features.answers), str(folder)
 
@@ -76,7 +106,7 @@ class _Study:
         require(not model.spec.process.block_length, NO_PROBES)
         self.job, self.settings, self.model = job, settings, model
         self.problem_set, self.timing_set = _problem_sets(job, settings, model)
-        self.generation = plan_generation(settings, model.sampler(**settings.sampler), job.seed)
+        self.generation = _plan(job, settings, model, self.problem_set)
         self.prober = Prober(settings.components, settings.jobs or -1, progress=True)
         self.features, self.labels, self.folder = _answers(job, model, self.problem_set, self.generation)
         self.tokens = self.features.streams["tokens"]
@@ -128,7 +158,7 @@ class _Study:
         place = min(1, len(generation.steps) - 1)
         streams, labels = [self.tokens[place]], [self.labels]
         for offset in range(1, self.settings.best_of):
-            other = replace(generation, seed=generation.seed + offset, steps=(generation.steps[place],))
+            other = replace(generation, seed=generation.seed + offset, steps=(generation.steps[place],), combined=False)
             features, right, _ = _answers(self.job, self.model, self.problem_set, other)
             streams.append(features.streams["tokens"][0])
             labels.append(right)
@@ -139,27 +169,35 @@ class _Study:
             log_odds[:, held] = [stream[cell][held] @ weights + bias for stream in streams]
         return {"step": generation.steps[place], **best_of_seeds(log_odds, np.stack(labels))}
 
-    def _live(self, probe: SavedProbe) -> dict[str, Any]:
-        """Both ways in turn, and the shortest time of each. Both are pooled, which saves time without any probe."""
-        job, model, problem_set = self.job, self.model, self.timing_set
-        canvases = problem_set.canvases(model)
-        ways = {
-            "plain": partial(pooled_sampling(model, probe.sampler, job.seed, job.batch_size), canvases),
-            "live": partial(sample_selectively, model, probe, canvases, job.seed, job.batch_size),
+    def _combined(self, folds: Folds) -> tuple[Run, dict[str, StepProbes]]:
+        streams, labels = self.features.streams, self.labels
+        alone, both = combined.fit_both(Readings(streams[SIGNALS], streams[POOLED]), labels, folds, self.prober)
+        figures = combined.summary(alone, both, labels, folds, self.generation.steps, self.job.seed)
+        headline = {key: value for key, value in figures.items() if key.startswith("auc_")}
+        return headline | {"combined": figures}, {"combined": both, "confidence": alone}
+
+    def _exits(self, grid: Grid, fitted: dict[str, StepProbes], stem: str) -> Run:
+        """The first probe is the one that `sample.py` finds in the folder."""
+        settings, model = self.settings, self.model
+        fitting = (settings.components, settings.max_lost, model.weights_key)
+        form = self.problem_set.form(settings.chosen, model)
+        paper = fit_saved(self.tokens, self.labels, grid, self.generation, *fitting, form)
+        if paper is None or not model.spec.process.diffuses:
+            return {}
+        probes: dict[str, PaperProbe | CombinedProbe] = {
+            **{name: calibrate_combined(steps, self.labels, grid.folds, paper) for name, steps in fitted.items()},
+            "paper": paper,
         }
-        written, seconds = {}, dict.fromkeys(ways, np.inf)
-        for name in [*ways] * self.settings.repeats:
-            start, written[name] = time.perf_counter(), ways[name]()
-            seconds[name] = min(seconds[name], time.perf_counter() - start)
-        found: dict[str, Any] = {"problems": len(canvases)}
-        for name, samples in written.items():
-            stopped = np.array([sample.stopped for sample in samples])
-            right = problem_set.grade([problem_set.benchmark.answer(model, sample) for sample in samples]) & ~stopped
-            figures = {"seconds": seconds[name], "passes": sum(s.nfe for s in samples), "correct": int(right.sum())}
-            found |= {f"{key}_{name}": value for key, value in figures.items()} | {"stopped": int(stopped.sum())}
+        files: Run = {}
+        for name, probe in probes.items():
+            probe.write(path := self.job.new_file(f"{stem}-{name}.json" if files else f"{stem}.json"))
+            files[name] = {"file": str(path), "threshold": probe.threshold, "max_lost": probe.max_lost}
+        found: Run = {"probe": next(iter(files.values())), "probes": files}
+        if self.timing_set.items:
+            found["live"] = try_exits(self.job, model, probes, self.timing_set, settings.repeats)
         return found
 
-    def run(self, probe_file: str) -> Run:
+    def run(self, probe_stem: str) -> Run:
         settings, labels, generation = self.settings, self.labels, self.generation
         run: Run = {
             **dict.fromkeys(["auc_nested", "auc_shuffled"]),
@@ -175,21 +213,18 @@ class _Study:
         if reason := shortage(labels):
             log.warning(f"No AUC for {self.model.path}: {reason} Use more problems, or harder or easier ones.")
             return run | {"skipped": reason}
-        streams = {name: stream for name, stream in self.features.streams.items() if name != CONFIDENCE}
+        streams = {
+            name: stream for name, stream in self.features.streams.items() if name not in (CONFIDENCE, SIGNALS, POOLED)
+        }
         grids = {k: Grid.fit(v, labels, self.prober, settings.shuffles, self.job.seed) for k, v in streams.items()}
         run["streams"] = {name: grid.summary(generation.steps) for name, grid in grids.items()}
         run |= {key: value for key, value in run["streams"]["tokens"].items() if key.startswith("auc_")}
         run["selective"] = self._selective(grids["tokens"].log_odds())
         if settings.controls:
             run |= self._controls() | ({"best_of": self._best_of(grids["tokens"])} if settings.best_of > 1 else {})
-        form = self.problem_set.form(settings.chosen, self.model)
-        fitting = (settings.components, settings.max_lost, self.model.weights_key, form)
-        probe = fit_saved(self.tokens, labels, grids["tokens"], generation, *fitting)
-        if probe is not None and self.model.spec.process.diffuses:
-            probe.write(path := self.job.new_file(probe_file))
-            run["probe"] = {"file": str(path), "threshold": probe.threshold, "max_lost": probe.max_lost}
-            run |= {"live": self._live(probe)} if self.timing_set.items else {}
-        return run
+        wanted = generation.combined and settings.combined
+        figures, fitted = self._combined(grids["tokens"].folds) if wanted else ({}, {})
+        return run | figures | self._exits(grids["tokens"], fitted, probe_stem)
 
 
 def _ar_model(job: Job, name: str) -> LanguageModel:
@@ -223,7 +258,7 @@ def evaluate(job: Job, settings: ProbeTaskSettings) -> list[Run]:
         _ar_model(job, settings.ar)  # a wrong one fails before anything is generated
     for number, (model, entry) in enumerate(job.models(), 1):
         study = _Study(job, settings, model)
-        run = entry | study.run("probe.json" if len(job.checkpoints) == 1 else f"probe-{number}.json")
+        run = entry | study.run("probe" if len(job.checkpoints) == 1 else f"probe-{number}")
         studied.append((run, study.problem_set, study.labels))
         lines += [json.dumps({"checkpoint": entry["checkpoint"], **line}) + "\n" for line in study.predictions()]
         del study
