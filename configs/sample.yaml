@@ -37,4 +37,6 @@ block_size: null  # reveal=block or llada
 remask_rate: null  # reveal=remask
 threshold: null  # reveal=threshold: the probability from which a token is kept
 entropy_bound: null  # reveal=entropy_bound: the nats of entropy that one pass may reveal beyond its least sure token
+jumps: null  # a model trained with loss.name=jumps: how many of the first passes jump
+noise_scale: null  # likewise: the size of the noise that they jump from
 corrections: null  # noise=uniform or gidd: the most passes of self-correction

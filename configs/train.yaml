@@ -39,6 +39,7 @@ model:
   dropout: 0.1
   learned_positions: false  # absolute positions beside the rotary ones; grids need them
   self_conditioning: false  # the network also sees its previous estimate of the latents
+  memory: false  # a pass also reads the last one's final state; needs loss.name=rollout
   cross_rotary: true  # mmdit: rotary positions in cross-attention
   experts: 2  # moedit
   active_experts: 1
@@ -72,12 +73,13 @@ schedule:  # the group sets lag and latent_scale
   options: {}  # that schedule's own options
 
 loss:
-  name: denoising  # or a plug-in's objective
+  name: denoising  # jumps, rollout, or a plug-in's objective
   options: {}  # that objective's own options
   token_weight: linear  # bound (m'/m), linear (2(1 - t)) or constant
   latent_weight: inverse_signal  # inverse_signal (1/(1 - t)), inverse_snr (t/(1 - t)) or constant; at most 10
   gamma_disc: 1.0
   gamma_cont: 1.0
+  gamma_dropped: 0.0  # the latent is also predicted where it is dropped, with this weight
   gamma_balance: 0.01  # moedit: keeps the experts in use
 
 optimizer:  # `size` sets lr and warmup_steps
@@ -116,6 +118,8 @@ sampler:  # stored as the checkpoint's defaults; `ccdd sample --help` explains t
   corrections: 0
   threshold: 0.9
   entropy_bound: 0.1
+  jumps: null
+  noise_scale: 1.0
 
 probe:  # hidden-state probing during training; `ccdd evaluate task=probe --help` explains the options
   every: null  # steps; null is off

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ccdd.common.errors import require
+from ccdd.diffusion.settings import JumpLatents
 
 Layers = Literal["dit", "modern"]
 IMPORTED_FORMS = ("tanh_gelu", "normed_input", "normed_output", "renormalised_routing")
@@ -34,6 +35,9 @@ class Architecture:
     normed_output: bool = False  # the predicted latent passes a norm
     renormalised_routing: bool = False  # the chosen experts' weights sum to 1
     block_length: int | None = None  # tokens that are denoised together, after those before them; None: all
+    # What passes in a row need.
+    jumps: JumpLatents | None = None  # it reads its latent through the head, and can jump
+    memory: bool = False  # a pass also reads the last one's final state
 
     def __post_init__(self) -> None:
         require(

@@ -13,7 +13,8 @@ from ccdd.backbones.architecture import Architecture, Dispatch
 from ccdd.backbones.blocks import BlockPattern, doubled, noisy_half
 from ccdd.backbones.experts import Experts
 from ccdd.backbones.head import VocabularyHead, aligned
-from ccdd.backbones.layers import MLP_RATIO, AdaptiveNorm, ClockEmbedding, Context, rotary_tables, zero_linear
+from ccdd.backbones.layers import MLP_RATIO, AdaptiveNorm, ClockEmbedding, Context, rms_norm, rotary_tables, zero_linear
+from ccdd.backbones.reading import LatentReader, ReadingHead
 from ccdd.diffusion.denoiser import Cache, Denoised, Inputs, Routing
 
 
@@ -37,7 +38,7 @@ class Backbone(nn.Module, ABC):
         super().__init__()
         self.architecture = architecture
         self.latent_dim, self.self_conditioning = architecture.latent_dim, architecture.self_conditioning
-        self.activation_checkpointing = False
+        self.jumps, self.activation_checkpointing = architecture.jumps, False
         width, cond_dim = architecture.width, architecture.cond_dim
 
         self.embedding = nn.Embedding(aligned(architecture.vocab_size), width)
@@ -47,7 +48,11 @@ class Backbone(nn.Module, ABC):
         self.token_clock = ClockEmbedding(cond_dim)
         self.blocks = nn.ModuleList(self.make_block() for _ in range(architecture.depth))
         self.token_norm = AdaptiveNorm(architecture, gated=False)
-        self.head = VocabularyHead(width, architecture.vocab_size, architecture.mask_id)
+        self.head = (
+            ReadingHead(architecture)
+            if self.jumps
+            else VocabularyHead(width, architecture.vocab_size, architecture.mask_id)
+        )
         if self.latent_dim:
             self.latent_clock = ClockEmbedding(cond_dim)
             self.latent_in = nn.Linear(self.latent_dim * (1 + self.self_conditioning), width)
@@ -61,6 +66,8 @@ class Backbone(nn.Module, ABC):
         self.latent_out_norm = (
             nn.LayerNorm(self.latent_dim, bias=False) if architecture.normed_output else nn.Identity()
         )
+        self.reader = LatentReader(architecture) if self.jumps else None
+        self.memory_gain = nn.Parameter(torch.zeros(width)) if architecture.memory else None
 
     @abstractmethod
     def make_block(self) -> nn.Module: ...
@@ -100,7 +107,10 @@ class Backbone(nn.Module, ABC):
         if self.architecture.block_length:  # two copies, of which the noisy one attends to both
             tokens, length = 2 * tokens, 3 * length // 2
         blocks = tokens * len(self.blocks) * self.block_flops(length)
-        return (3 + self.self_conditioning) * blocks + 6 * head_rows * self.head.weight.numel()
+        columns, width = self.head.weight.shape
+        if self.jumps:  # the reader's products are as large as the head's, at every position
+            head_rows, width = head_rows + tokens, width + self.latent_dim
+        return (3 + self.self_conditioning) * blocks + 6 * head_rows * columns * width
 
     def tune(self, dispatch: Dispatch, compile: bool, **options: Any) -> None:
         """Choose how the same function is computed. Compiling is in place, so the weights keep their names."""
@@ -125,9 +135,14 @@ class Backbone(nn.Module, ABC):
         length = start + tokens.shape[1]
         embedded, condition = self.embedding(tokens), self.token_clock(inputs.token_clock)
         positions = 0 if self.positions is None else self.positions[start:length]
-        projected = None
+        projected = reading = None
+        if self.memory_gain is not None and inputs.memory is not None:
+            embedded = torch.addcmul(embedded, rms_norm(inputs.memory), self.memory_gain)
+        if self.reader is not None:
+            reading = self.reader(inputs, self.latent_clock, self.embedding.weight, self.head)
+            embedded = embedded + reading.embedded
         if self.latent_dim:
-            condition = condition + self.latent_clock(inputs.latent_clock)
+            condition = condition + (self.latent_clock(inputs.latent_clock) if reading is None else reading.condition)
             given = [inputs.latents, inputs.estimate][: 1 + self.self_conditioning]
             parts = [embedded.new_zeros(*tokens.shape, self.latent_dim) if part is None else part for part in given]
             if self.architecture.normed_input:
@@ -155,4 +170,7 @@ class Backbone(nn.Module, ABC):
         if routings:
             imbalances, loads = zip(*routings, strict=True)
             routing = Routing(torch.stack(imbalances).mean(0), torch.cat(loads))
-        return Denoised(self.token_norm(streams.tokens, context.condition)[0], predicted, states, routing)
+        hidden = self.token_norm(streams.tokens, context.condition)[0]
+        if reading is not None:
+            hidden = torch.cat([hidden, reading.evidence], -1)
+        return Denoised(hidden, predicted, states, routing, None if self.memory_gain is None else streams.tokens)

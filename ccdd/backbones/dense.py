@@ -27,7 +27,7 @@ class Dense(nn.Module):
 
     def forward(self, inputs: Inputs) -> Denoised:
         output, head = self.backbone(inputs), self.backbone.head
-        return output._replace(hidden=F.linear(output.hidden, head.weight, head.bias))
+        return output._replace(hidden=F.linear(output.hidden, head.matrix(), head.bias))
 
     def _allowed(self, logits: Tensor) -> Tensor:
         return logits.float().masked_fill(self.backbone.head.banned, -torch.inf)

@@ -149,23 +149,29 @@ class VocabularyHead(nn.Module):
         logs = (counts + counts.count_nonzero() / (~self.banned).sum()).log()
         self.bias.copy_(logs - logs.mean())
 
-    def _offset(self) -> Tensor:
+    def matrix(self) -> Tensor:
+        return self.weight
+
+    def offset(self) -> Tensor:
         return self.bias.masked_fill(self.banned, -torch.inf)
 
     def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
         if not len(hidden):  # no pass has run, so sharded weights may not have been gathered
             return
-        offset = self._offset()
+        matrix, offset = self.matrix(), self.offset()
         for rows in chunks(hidden, len(offset)):
             with torch.autocast(hidden.device.type, enabled=False):  # scores and draws deserve float32
-                logits = F.linear(hidden[rows].to(offset.dtype), self.weight, offset)
+                logits = F.linear(hidden[rows].to(offset.dtype), matrix, offset)
             yield rows, logits
+
+    def chunked_loss(self, hidden: Tensor, loss_and_gradient: LossAndGradient) -> Tensor:
+        return _ChunkedLoss.apply(hidden, self.matrix(), self.offset(), loss_and_gradient)
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         def loss_and_gradient(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
             return self.kernel(logits, targets[rows, None], weights[rows, None])
 
-        return _ChunkedLoss.apply(hidden, self.weight, self._offset(), loss_and_gradient)
+        return self.chunked_loss(hidden, loss_and_gradient)
 
     def weighted_loss(self, hidden: Tensor, criterion: Criterion, weights: Tensor) -> Tensor:
         def loss_and_gradient(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
@@ -174,4 +180,4 @@ class VocabularyHead(nn.Module):
                 loss = (criterion(logits, rows) * weights[rows]).sum()
             return loss.detach(), torch.autograd.grad(loss, logits)[0]
 
-        return _ChunkedLoss.apply(hidden, self.weight, self._offset(), loss_and_gradient)
+        return self.chunked_loss(hidden, loss_and_gradient)

@@ -21,6 +21,8 @@ ADDED_OPTIONS: dict[str, Any] = {
     "data.reading": 2,
     "threshold": None,
     "entropy_bound": None,
+    "jumps": None,
+    "noise_scale": None,
     "task.mauve": False,
     "task.copied": "auto",
     "task.copy_length": None,

@@ -23,7 +23,7 @@ _BUILT_IN: dict[Kind, dict[str, str]] = {
         **{name: f"backbones.{name}" for name in ("dit", "mmdit", "moedit")},
         **dict.fromkeys(("ar", "looped"), "backbones.baselines"),
     },
-    "objective": {"denoising": "diffusion.objective"},
+    "objective": {"denoising": "diffusion.objective", "jumps": "diffusion.jumps", "rollout": "diffusion.rollout"},
     "schedule": {"lagged": "diffusion.schedule"},
     "encoder": {"lookup": "encoders.base", "contextual": "encoders.contextual"},
     "source": {

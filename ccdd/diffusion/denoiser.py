@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ccdd.diffusion.settings import JumpLatents
+
 # (logits [n, V], the rows that they belong to) → a loss for each row [n]
 Criterion = Callable[[Tensor, slice], Tensor]
 
@@ -59,6 +61,13 @@ class Inputs(NamedTuple):
     layers: Collection[int] = ()  # whose states to return
     cache: Cache | None = None  # updated in place. A block model is given only the positions that follow it.
     clean: Tensor | None = None  # [B, L]: what a block model sees of earlier blocks; None is `tokens`
+    jump_clock: Tensor | None = None  # [B]: the time that the latent jumps to; None is its own
+    memory: Tensor | None = None  # [B, L, D]: the last pass's `Denoised.memory`; None is zeros
+
+    def rows(self, chosen: Tensor) -> "Inputs":
+        """Of some rows alone."""
+        parts: dict[str, Any] = {name: x[chosen] for name, x in self._asdict().items() if isinstance(x, Tensor)}
+        return self._replace(**parts)
 
 
 class Routing(NamedTuple):
@@ -71,6 +80,7 @@ class Denoised(NamedTuple):
     latents: Tensor | None = None  # [B, L, d]: the predicted z_0
     states: dict[str, dict[int, Tensor]] | None = None  # stream → layer → [B, L, D]; layer 0 is the embedding
     routing: Routing | None = None
+    memory: Tensor | None = None  # [B, L, D]: for the next pass, if the network keeps any
 
 
 class Head(Protocol):
@@ -105,3 +115,6 @@ class Denoiser(Protocol):
 class Trainable(Denoiser, Protocol):
     @property
     def head(self) -> TrainableHead: ...
+
+    @property
+    def jumps(self) -> JumpLatents | None: ...

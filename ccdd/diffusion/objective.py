@@ -1,7 +1,7 @@
 """The training loss: L = γ_disc · L_disc + γ_cont · L_cont."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ class Losses(NamedTuple):
     terms: dict[str, Loss]  # each is logged as train/<name>
     head_rows: int  # positions that the vocabulary head was applied to
     routing: Routing | None = None
+    passes: float = 1  # over the batch; one without a gradient counts a third
 
     def total(self, scored: int, real: int) -> Tensor:
         """This part's share of the mean loss of a step that has so many scored and real tokens."""
@@ -51,6 +52,7 @@ class Corrupted(NamedTuple):
     latents: Tensor | None = None  # [B, L, d], zero where they are dropped
     kept: Tensor | None = None  # [B] bool: the rows whose latents are not dropped
     head_rows: int | None = None  # how many positions are needed, if that is known without reading the device
+    emphasis: Tensor | None = None
 
     def positions(self) -> tuple[Tensor, Tensor, Tensor]:
         """The needed rows and columns, at a weight of 1. A known count is rounded up with others, at weight 0."""
@@ -66,6 +68,8 @@ class Corrupted(NamedTuple):
 @dataclass(frozen=True)
 class Objective(ObjectiveOptions):
     """Corrupts, predicts and scores, in three steps that a subclass may replace. Its own fields are its options."""
+
+    jumps: ClassVar[bool] = False  # whether it needs a network that reads its latent through the head
 
     def __call__(
         self, model: Trainable, process: Process, clean: Clean, noise: Noise, batch_size: int, count: int | None = None
@@ -89,7 +93,18 @@ class Objective(ObjectiveOptions):
         if not process.diffuses:
             tokens, _, m, t, *_ = process.direct_inputs(clean)
             return Corrupted(t, m, tokens, clean.scored)
-        t = TIME_MARGIN + (1 - 2 * TIME_MARGIN) * noise.strata("time", batch_size)
+        corrupted = self.corrupt_tokens(process, clean, noise, self.times(noise, batch_size))
+        if clean.latents is None:
+            return corrupted
+        p_r = noise.uniform("p_r", 1) if isinstance(self.p_r, str) else self.p_r
+        kept = noise.uniform("drop") >= self.p_drop
+        latents = process.noisy_latents(clean, corrupted.tokens, corrupted.t, p_r, noise) * kept[:, None, None]
+        return corrupted._replace(latents=latents, kept=kept)
+
+    def times(self, noise: Noise, batch_size: int) -> Tensor:
+        return TIME_MARGIN + (1 - 2 * TIME_MARGIN) * noise.strata("time", batch_size)
+
+    def corrupt_tokens(self, process: Process, clean: Clean, noise: Noise, t: Tensor) -> Corrupted:
         m = process.schedule.token_clock(t)
         if not process.tokens.masks_only:
             m = m.clamp(max=1 - TIME_MARGIN)
@@ -97,12 +112,7 @@ class Objective(ObjectiveOptions):
             clean = clean._replace(scored=clean.scored & ~random_prompts(clean.scored, self.p_prompt, noise))
         tokens = process.noisy_tokens(clean, m, noise)
         needed = clean.scored & (tokens == process.tokens.mask_id) if process.tokens.masks_only else clean.scored
-        if clean.latents is None:
-            return Corrupted(t, m, tokens, needed)
-        p_r = noise.uniform("p_r", 1) if isinstance(self.p_r, str) else self.p_r
-        kept = noise.uniform("drop") >= self.p_drop
-        latents = process.noisy_latents(clean, tokens, t, p_r, noise) * kept[:, None, None]
-        return Corrupted(t, m, tokens, needed, latents, kept)
+        return Corrupted(t, m, tokens, needed)
 
     def predict(self, model: Trainable, clean: Clean, corrupted: Corrupted, noise: Noise) -> Denoised:
         inputs = Inputs(corrupted.tokens, corrupted.latents, corrupted.m, corrupted.t, clean.attention_mask)
@@ -120,14 +130,24 @@ class Objective(ObjectiveOptions):
         terms = {"token_loss": Loss(self.token_loss(head, process, clean, corrupted, output.hidden), self.gamma_disc)}
         if output.latents is not None and corrupted.kept is not None:
             errors = clean.over_real((output.latents.float() - process.target(clean)).square().mean(-1))
+            if self.gamma_dropped:
+                terms["dropped_latent_loss"] = Loss((errors * ~corrupted.kept).sum(), self.gamma_dropped, "real")
             errors = errors * corrupted.kept
             weighted = (errors * self._latent_weights(corrupted.t).float()).sum()
             terms["latent_loss"] = Loss(weighted, self.gamma_cont, "real")
             terms["latent_error"] = Loss(errors.detach().sum(), 0.0, "real")
-        if output.routing is not None:
-            balance = clean.over_real(output.routing.imbalance[:, None].expand(clean.tokens.shape)).sum()
-            terms["balance_loss"] = Loss(balance, self.gamma_balance, "real")
-        return terms
+        return terms | self.balance(clean, output)
+
+    def balance(self, clean: Clean, output: Denoised) -> dict[str, Loss]:
+        if output.routing is None:
+            return {}
+        balance = clean.over_real(output.routing.imbalance[:, None].expand(clean.tokens.shape)).sum()
+        return {"balance_loss": Loss(balance, self.gamma_balance, "real")}
+
+    def token_weights(self, process: Process, t: Tensor, m: Tensor) -> Tensor:
+        if self.token_weight == "linear":
+            return 2 * (1 - t)
+        return process.schedule.token_speed(t) / m if self.token_weight == "bound" else torch.ones_like(t)
 
     def _latent_weights(self, t: Tensor) -> Tensor:
         if self.latent_weight == "constant":
@@ -143,10 +163,9 @@ class Objective(ObjectiveOptions):
         if not process.diffuses:
             return head.cross_entropy(hidden, targets, used)
         t, m = corrupted.t[rows], corrupted.m[rows]
-        if self.token_weight == "linear":
-            weights = 2 * (1 - t)
-        else:
-            weights = process.schedule.token_speed(t) / m if self.token_weight == "bound" else torch.ones_like(t)
+        weights = self.token_weights(process, t, m)
+        if corrupted.emphasis is not None:
+            weights = weights * corrupted.emphasis[rows, columns]
         if noising.masks_only:
             return head.cross_entropy(hidden, targets, weights.float() * used)
 

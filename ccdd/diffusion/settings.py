@@ -1,6 +1,6 @@
 """The choices that the forward process and the loss offer. No torch is needed to check them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ccdd.common.errors import require
@@ -12,6 +12,8 @@ LatentPath = Literal["vp", "flow"]
 Solver = Literal["ddpm", "ddim"]
 
 LatentMasking = Literal["zero", "reencode"]
+
+JumpLatents = Literal["table", "contextual"]  # a fixed vector for each token, or an encoder's states
 
 # A baseline predicts its tokens from the left, or all at once after some loops, with no noise in between.
 Decoding = Literal["diffusion", "causal", "looped"]
@@ -31,12 +33,13 @@ class ObjectiveOptions:
     p_r: float | Literal["uniform"] = "uniform"
     p_drop: float = 0.15
     p_prompt: float = 0.0
+    gamma_dropped: float = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("p_r", "p_drop", "p_prompt"):
             value = getattr(self, name)
             require(value == "uniform" or 0 <= value <= 1, f"{name} is {value}. It is a probability, from 0 to 1.")
-        for name in ("gamma_disc", "gamma_cont", "gamma_balance"):
+        for name in ("gamma_disc", "gamma_cont", "gamma_balance", "gamma_dropped"):
             require(getattr(self, name) >= 0, f"loss.{name} is {getattr(self, name)}. It cannot be negative.")
 
 

@@ -79,7 +79,8 @@ def measures(spec: ModelSpec) -> list[str]:
     """The figures that mean something for this model. The first picks its best checkpoint."""
     if spec.process.schedule.latents_only:
         return ["nll_joint_bound"]
-    return ["ppl_bound", "ppl_paper", "nll_joint_bound"] if spec.is_joint else ["ppl_bound"]
+    diffused = spec.is_joint and not spec.architecture.jumps  # a jumping latent does not follow the schedule
+    return ["ppl_bound", "ppl_paper", "nll_joint_bound"] if diffused else ["ppl_bound"]
 
 
 class Likelihoods(nn.Module):

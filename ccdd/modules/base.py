@@ -182,7 +182,8 @@ class DiffusionModule(OptimizingModule):
             if part is not parts[-1]:  # Lightning takes the last one's, and only then do the ranks talk
                 with torch.autocast(self.device.type, enabled=False):
                     (scaled / self.trainer.accumulate_grad_batches).backward()
-            flops += self.denoiser.training_flops(part.tokens.numel(), part.tokens.shape[1], losses.head_rows)
+            tokens = round(losses.passes * part.tokens.numel())
+            flops += self.denoiser.training_flops(tokens, part.tokens.shape[1], losses.head_rows)
             for name, value in {"loss": loss.detach(), **self._figures(losses, batch)}.items():
                 shares[name] = shares.get(name, 0) + value
         whole = scaled + ranks * (shares["loss"] - loss.detach())

@@ -50,6 +50,7 @@ class _Clocks(NamedTuple):
 
     m: Tensor
     t: Tensor
+    s: Tensor | None = None  # where the latent jumps to
 
 
 class _Prediction(NamedTuple):
@@ -59,12 +60,13 @@ class _Prediction(NamedTuple):
     network: Pass | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Network:
     model: Denoiser
     real: Tensor | None
     layers: Collection[int]
     past: Callable[[Tensor], Cache] | None = None
+    memory: Tensor | None = None  # [2, B, L, D]: of each sample's last pass with its latent, and without
 
     def _run_distinct(self, inputs: Inputs, with_latent: int) -> Denoised:
         """Samples of one prompt start alike, so a row without a latent that repeats the row before it is not run."""
@@ -73,9 +75,9 @@ class _Network:
         distinct[with_latent + 1 :] = (rows[with_latent + 1 :] != rows[with_latent:-1]).any(1)
         if distinct.all():
             return self.model(inputs)
-        tensors = {name: value[distinct] for name, value in inputs._asdict().items() if isinstance(value, Tensor)}
-        output, source = self.model(inputs._replace(**tensors)), distinct.cumsum(0) - 1  # type: ignore[arg-type]
-        return Denoised(output.hidden[source], None if output.latents is None else output.latents[source])
+        output, source = self.model(inputs.rows(distinct)), distinct.cumsum(0) - 1
+        latents, memory = (None if part is None else part[source] for part in (output.latents, output.memory))
+        return Denoised(output.hidden[source], latents, memory=memory)
 
     def predict(
         self, move: Move, now: _Clocks, latents: _Latents | None, guidance: float, where: Tensor, active: Tensor
@@ -95,10 +97,19 @@ class _Network:
         )
         tokens, real = move.tokens[rows], None if self.real is None else self.real[rows]
         inputs = Inputs(tokens, noisy, now.m[rows], now.t[rows], real, earlier, self.layers)
+        places = (torch.arange(len(rows), device=rows.device) >= count).long(), rows
+        inputs = inputs._replace(
+            jump_clock=None if now.s is None else now.s[rows],
+            memory=None if self.memory is None else self.memory[places],
+        )
         if self.past is not None:
             output = self.model(inputs._replace(cache=self.past(rows)))
         else:
             output = self._run_distinct(inputs, count) if move.index == 0 and not self.layers else self.model(inputs)
+        if output.memory is not None:
+            if self.memory is None:
+                self.memory = output.memory.new_zeros(2, len(where), *output.memory.shape[1:])
+            self.memory[places] = output.memory
         if latents is None or noisy is None or output.latents is None:
             return _Prediction(output.hidden[where[plain]], None, passes, Pass(rows, tokens, None, output))
         hidden = output.hidden[:count][where[guided]]
@@ -162,9 +173,9 @@ def denoise(
     tokens = process.tokens.corrupt(template, clocks[0], noise).where(free, template)
     confidence = torch.full(tokens.shape, torch.nan, dtype=torch.float64, device=tokens.device)
     nfe, active = torch.zeros_like(tokens[:, 0]), free.any(1)
-    latents = None
-    if model.latent_dim and sampler.guidance != 0:
-        blank = torch.zeros(*tokens.shape, model.latent_dim, device=tokens.device)
+    latents, jumps = None, getattr(model, "jumps", None)
+    blank = torch.zeros(*tokens.shape, model.latent_dim, device=tokens.device)
+    if model.latent_dim and sampler.guidance != 0 and not jumps:
         latents = _Latents(add_noise(schedule, blank, times[0], noise), blank)
 
     for index in range(sampler.steps + sampler.corrections):
@@ -185,7 +196,13 @@ def denoise(
         if stopped is not None:
             active = active & ~stopped
         where = rule.candidates(move) & free & active[:, None]
-        if process.diffuses:
+        if jumps and sampler.guidance != 0 and (sampler.jumps is None or index < sampler.jumps):
+            # Each pass is a whole jump, from fresh noise at the positions that it may write.
+            fresh = sampler.noise_scale * step_noise.normal("latent", *blank.shape[1:]) * where[..., None]
+            whole = _Clocks(now.m, torch.ones_like(now.t), torch.zeros_like(now.t))
+            predicted = network.predict(move, whole, _Latents(fresh, blank), sampler.guidance, where, where.any(1))
+            hidden, estimate, passes, seen = predicted
+        elif process.diffuses:
             hidden, estimate, passes, seen = network.predict(move, now, latents, sampler.guidance, where, active)
         else:
             hidden, estimate, passes, seen = network.advance(move, causal, where, cache)

@@ -9,7 +9,7 @@ from ccdd.common.registry import require_registered
 from ccdd.diffusion.settings import Solver
 
 RULE_OPTIONS = ("block_size", "remask_rate", "threshold", "entropy_bound")  # each is read by only some reveal rules
-_ADDED_SINCE_FORMAT_1 = ("threshold", "entropy_bound")
+_ADDED_SINCE_FORMAT_1 = ("threshold", "entropy_bound", "jumps", "noise_scale")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Sampler:
     corrections: int = 0
     threshold: float = 0.9
     entropy_bound: float = 0.1
+    jumps: int | None = None
+    noise_scale: float = 1.0
 
     def __post_init__(self) -> None:
         require_registered("reveal", self.reveal, "reveal")
@@ -48,6 +50,8 @@ class Sampler:
             "corrections": (self.corrections >= 0, "0 or more"),
             "threshold": (0 <= self.threshold <= 1, "a probability, from 0 to 1"),
             "entropy_bound": (0 <= self.entropy_bound < math.inf, "0 or more nats"),
+            "jumps": (self.jumps is None or self.jumps >= 0, "0 or more"),
+            "noise_scale": (0 < self.noise_scale < math.inf, "above 0"),
         }
         for name, (holds, wanted) in limits.items():
             require(holds, f"{name} is {getattr(self, name)}. It must be {wanted}.")

@@ -90,6 +90,9 @@ def make_spec(
         same_blocks = architecture.kind == earlier.architecture.kind
         depth = earlier.architecture.depth if same_blocks else matched_depth("mmdit", earlier.architecture.depth)
         architecture = replace(architecture, depth=depth, **kept)
+    objective = _part("objective", settings.loss, settings.objective_options())
+    if objective.jumps:
+        architecture = replace(architecture, jumps="table" if isinstance(encoder, LookupEncoder) else "contextual")
     schedule = _part("schedule", settings.schedule, settings.schedule_options())
     p_uniform = settings.p_uniform if settings.noise == "gidd" else 0.0
     noising = TokenProcess(tokenizer.vocab_size, tokenizer.mask_id, settings.noise, p_uniform)
@@ -100,7 +103,7 @@ def make_spec(
         name=settings.model.name,
         architecture=architecture,
         process=process,
-        objective=_part("objective", settings.loss, settings.objective_options()),
+        objective=objective,
         latent_masking=settings.latent_masking,
         sampler=settings.sampler,
         tokenizer=tokenizer,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ccdd.backbones.reading import ReadingHead
 from ccdd.common.devices import pick_device, process_device
 from ccdd.common.errors import require
 from ccdd.common.options import validated
@@ -20,7 +21,7 @@ from ccdd.training import assemble
 from ccdd.training.changes import inherit
 from ccdd.training.extensions import without_import_paths
 from ccdd.training.settings import TrainSettings
-from ccdd.training.start import start_at_unigram, start_from
+from ccdd.training.start import calibrate_jumps, start_at_unigram, start_from
 
 log = logging.getLogger(__name__)
 
@@ -90,4 +91,7 @@ def new_module(
         start_from(module.denoiser, parent)
     elif earlier is None and spec.architecture.modern:
         start_at_unigram(module.denoiser, data)
+    unread = earlier is None or not earlier.architecture.jumps
+    if isinstance(head := module.denoiser.head, ReadingHead) and encoder is not None and unread:
+        calibrate_jumps(head, data, encoder, device)
     return module

@@ -39,6 +39,7 @@ class ModelSettings:
     experts: PositiveInt
     active_experts: PositiveInt
     loops: PositiveInt
+    memory: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         require(
@@ -86,6 +87,7 @@ class LossSettings:
     gamma_disc: float
     gamma_cont: float
     gamma_balance: float
+    gamma_dropped: float = field(default=0.0, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,20 @@ class TrainSettings:
             not kind.latents_only or self.loss.token_weight != "bound",
             "Under model=continuous the bound gives the tokens no weight. Use loss.token_weight=linear or constant.",
         )
+        masks_only = self.noise == "mask" and kind.decoding == "diffusion" and not kind.latents_only
+        require(
+            self.loss.name not in ("jumps", "rollout") or (masks_only and not self.model.self_conditioning),
+            f"loss.name={self.loss.name} is for mdlm, mdit, mmdit and moedit, with noise=mask and without "
+            "model.self_conditioning.",
+        )
+        require(
+            self.loss.name != "jumps" or kind.has_latents,
+            f"loss.name=jumps needs a latent, which model={self.model.name} lacks. Use mdit, mmdit or moedit.",
+        )
+        require(
+            not self.model.memory or self.loss.name not in ("denoising", "jumps"),
+            "model.memory=true is only learned from passes in a row. Add loss.name=rollout.",
+        )
         if self.block_length:
             self._require_fit_for_blocks(self.block_length)
 
@@ -183,7 +199,7 @@ class TrainSettings:
             f"model.backbone={self.model.backbone} might look into later blocks": self.model.backbone
             not in (None, "dit", "mmdit", "moedit"),
             f"loss.name={self.loss.name} works on whole rows": self.loss.name in ("jumps", "rollout"),
-            "model.memory covers whole rows": getattr(self.model, "memory", False),
+            "model.memory covers whole rows": self.model.memory,
             "probe.every reads whole answers": self.probe.every,
         }
         for cause, holds in misfits.items():
@@ -218,6 +234,7 @@ class TrainSettings:
             loops=model.loops if model.kind.decoding == "looped" else 1,
             layers=self.layers,
             options=model.options,
+            memory=model.memory,
             block_length=self.block_length,
         )
 

@@ -6,11 +6,17 @@ import torch
 from torch import Tensor
 
 from ccdd.backbones.base import Backbone
+from ccdd.backbones.reading import ReadingHead
+from ccdd.data.batch import Batch
 from ccdd.data.module import TextDataModule
+from ccdd.encoders.base import Encoder, LookupEncoder
+from ccdd.encoders.contextual import READ_TOKENS
 from ccdd.models.model import LanguageModel
 
 log = logging.getLogger(__name__)
 UNIGRAM_TOKENS = 2**18  # counted for the head's first bias
+CALIBRATION_TOKENS = 2**17
+OPTIONAL = ("reader.", "memory_gain", "head.table", "head.residual", "head.log_unigram", "head.amplitudes")
 
 
 def _with_latent_path(joint: Backbone, tokens_only: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -36,10 +42,26 @@ def start_from(backbone: Backbone, parent: LanguageModel) -> None:
         log.info("The latent's weights are new. They start with no effect on the tokens.")
     elif parent.spec.is_joint and parent.spec.encoder is None:
         log.warning(f"The targets of {parent.path} cannot be made again, so it will learn those of `encoder`.")
-    backbone.load_state_dict(state)
+    own = backbone.state_dict()  # either may have weights for jumps or a memory, which the other lacks
+    backbone.load_state_dict(
+        {key: state.get(key, value) if key.startswith(OPTIONAL) else state[key] for key, value in own.items()}
+    )
+
+
+def _sample(data: TextDataModule, tokens: int) -> Batch:
+    rows = max(1, tokens // data.seq_len)
+    return data.sample_batch(rows if data.train is None else min(rows, len(data.train)))
 
 
 def start_at_unigram(backbone: Backbone, data: TextDataModule) -> None:
-    rows = max(1, UNIGRAM_TOKENS // data.seq_len)
-    batch = data.sample_batch(rows if data.train is None else min(rows, len(data.train)))
+    batch = _sample(data, UNIGRAM_TOKENS)
     backbone.head.start_at_unigram(batch.tokens[batch.scored])
+
+
+def calibrate_jumps(head: ReadingHead, data: TextDataModule, encoder: Encoder, device: torch.device) -> None:
+    batch = _sample(data, CALIBRATION_TOKENS)
+    encoder.to(device)
+    parts = batch.to(device).split(max(1, READ_TOKENS // data.seq_len))
+    latents = torch.cat([encoder(part.tokens, part.attention_mask)[part.scored].cpu() for part in parts])
+    table = encoder.table.cpu() if isinstance(encoder, LookupEncoder) else None
+    head.calibrate(batch.tokens[batch.scored], latents, table)

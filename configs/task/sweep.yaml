@@ -25,3 +25,5 @@ remask_rate: null
 corrections: null
 threshold: null
 entropy_bound: null
+jumps: null
+noise_scale: null

@@ -1,0 +1,158 @@
+"""Jumps: the network learns to carry a latent from noise to a sample in one pass. docs/method.md derives this."""
+
+from dataclasses import dataclass
+from math import ceil
+from typing import ClassVar, NamedTuple, Protocol, cast
+
+import torch
+from torch import Tensor
+
+from ccdd.common.errors import require
+from ccdd.common.registry import register
+from ccdd.diffusion.denoiser import Denoised, Inputs, Trainable, TrainableHead
+from ccdd.diffusion.noise import Noise
+from ccdd.diffusion.objective import Corrupted, Loss, Losses, Objective
+from ccdd.diffusion.process import Clean, Process
+
+
+class JumpingHead(TrainableHead, Protocol):
+    residual: Tensor
+
+    def amplitude(self, t: Tensor) -> Tensor: ...
+
+    def mean_latent(self, hidden: Tensor) -> Tensor: ...
+
+    def mixture_divergence(self, hidden: Tensor, teachers: Tensor, shares: Tensor, weights: Tensor) -> Tensor: ...
+
+
+class Plan(NamedTuple):
+    """What each row is asked. It follows from the noise alone."""
+
+    corrupted: Corrupted  # its needed positions are scored against the true token
+    present: Tensor  # [B, L] bool: the masked positions that have a latent
+    t: Tensor  # [B]: the latent's clock
+    s: Tensor  # [B]: where it jumps to; t in a row that does not jump
+    jumping: Tensor  # [J]: rows, of which the last may not jump after all
+
+
+class Estimate(NamedTuple):
+    """Of the clean latent μ, or for a jump of its mean along the way: base + spread · the network's own output."""
+
+    base: Tensor
+    spread: Tensor
+
+    def given(self, output: Denoised) -> Tensor:
+        assert output.latents is not None
+        return self.base + self.spread * output.latents
+
+
+def estimate(head: JumpingHead, hidden: Tensor, latents: Tensor, amplitude: Tensor) -> Estimate:
+    """The Gaussian posterior around the predicted tokens' rows of the table. Without a residual it is their mean."""
+    mean = head.mean_latent(hidden.flatten(0, 1)).view_as(latents)
+    variance = head.residual / (1 + amplitude**2 * head.residual)
+    return Estimate(mean + amplitude * variance * (latents - amplitude * mean), variance.sqrt())
+
+
+@register("objective", "jumps")
+@dataclass(frozen=True)
+class Jumps(Objective):
+    """A row is plain masked diffusion (the share `p_drop`), denoises a latent, or jumps (the share `p_jump`).
+
+    A jump is taught by the network's own two jumps of half its length, and the shortest by two denoising steps.
+    """
+
+    jumps: ClassVar[bool] = True
+
+    p_jump: float = 0.35
+    p_whole: float = 0.25  # of the jumps, those from pure noise to the end
+    p_blank: float = 0.5  # of the rows with a latent, those in which every token is masked
+    p_partial: float = 0.4  # of the rows with a latent, those that have it at only some of their masks
+    halvings: int = 5  # from a whole jump down to a denoising step
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("p_jump", "p_whole", "p_blank", "p_partial"):
+            value = getattr(self, name)
+            require(0 <= value <= 1, f"loss.options.{name} is {value}. It is a probability, from 0 to 1.")
+        require(
+            self.p_jump > 0 and self.p_jump + self.p_drop < 1,
+            f"loss.options.p_jump is {self.p_jump} and p_drop is {self.p_drop}. The first must be above 0, and their "
+            "sum below 1: the other rows denoise, which the jumps are learned from.",
+        )
+        require(2 <= self.halvings <= 12, f"loss.options.halvings is {self.halvings}. Use 2 to 12.")
+
+    def plan(self, process: Process, clean: Clean, noise: Noise, batch_size: int) -> Plan:
+        rows, length = clean.tokens.shape
+        drop, blank, partial, share, whole, level, start = noise.uniform("jump", 7).unbind(1)
+        # Rows that lie p_jump apart on a circle: any run of them holds its share of jumps, known without a read.
+        turn = noise.lattice("jump", self.p_jump)
+        jumping = turn.argsort()[: ceil(rows * self.p_jump)]
+        jumps = torch.zeros_like(turn, dtype=torch.bool).index_fill(0, jumping, True) & (turn < self.p_jump)
+        kept = jumps | (drop * (1 - self.p_jump) >= self.p_drop)
+
+        time = self.times(noise, batch_size).masked_fill(kept & (blank < self.p_blank), 1)
+        masked = self.corrupt_tokens(process, clean, noise, time)
+        chosen = noise.uniform("present", length) < share.masked_fill(partial >= self.p_partial, 1)[:, None]
+        present = masked.needed & chosen & kept[:, None]
+
+        gap = torch.exp2(-(1 + (level * (self.halvings - 1)).floor()) * (whole >= self.p_whole))
+        t = torch.where(jumps, 1 - (start / gap).floor() * gap, 1 - start)
+        corrupted = masked._replace(needed=masked.needed & ~(present & jumps[:, None]), kept=kept)
+        return Plan(corrupted, present, t, t - gap * jumps, jumping)
+
+    def corrupt(self, process: Process, clean: Clean, noise: Noise, batch_size: int) -> Corrupted:
+        return self.plan(process, clean, noise, batch_size).corrupted
+
+    def __call__(
+        self, model: Trainable, process: Process, clean: Clean, noise: Noise, batch_size: int, count: int | None = None
+    ) -> Losses:
+        assert clean.latents is not None
+        head, plan = cast(JumpingHead, model.head), self.plan(process, clean, noise, batch_size)
+        corrupted, unit = plan.corrupted._replace(head_rows=count), clean.latents * model.latent_dim**-0.5
+        amplitude = head.amplitude(plan.t)[:, None, None]
+        latents = (amplitude * unit + noise.normal("latent", *unit.shape[1:])) * plan.present[..., None]
+        inputs = Inputs(corrupted.tokens, latents, corrupted.m, plan.t, clean.attention_mask, jump_clock=plan.s)
+        output = model(inputs)
+        assert output.latents is not None and corrupted.kept is not None
+
+        rows, columns, used = corrupted.positions()
+        weights = self.token_weights(process, corrupted.t, corrupted.m).masked_fill(corrupted.kept, 1).float()
+        known = head.cross_entropy(output.hidden[rows, columns], clean.tokens[rows, columns], weights[rows] * used)
+
+        jumping, jumps = plan.jumping, plan.s < plan.t
+        teachers, shares, mean = self._two_halves(model, head, inputs.rows(jumping))
+        taught = (plan.present & jumps[:, None])[jumping]
+        shares = shares.expand(taught.shape).flatten()
+        jump = head.mixture_divergence(output.hidden[jumping].flatten(0, 1), teachers, shares, taught.flatten().float())
+
+        terms = {"token_loss": Loss(known, self.gamma_disc), "jump_loss": Loss(jump, self.gamma_disc)}
+        head_rows = (int(corrupted.needed.sum()) if count is None else count) + 2 * taught.numel()
+        errors = (output.latents.float() - clean.latents).square().mean(-1) * ~plan.present
+        terms["dropped_latent_loss"] = Loss(clean.over_real(errors).sum(), self.gamma_dropped, "real")
+        if model.jumps == "contextual":
+            own = estimate(head, output.hidden, latents, amplitude)
+            target = unit.index_copy(0, jumping, mean.where(jumps[jumping, None, None], unit[jumping]))
+            errors = ((own.given(output) - target) / own.spread.clamp(min=1e-3)).square().mean(-1)
+            # Nothing follows a jump to the end, so only its tokens matter.
+            terms["latent_loss"] = Loss((errors * (plan.present & (plan.s > 0)[:, None])).sum(), self.gamma_cont)
+            head_rows += (errors.numel() + taught.numel()) // 3
+        terms |= self.balance(clean, output)
+        return Losses(terms, head_rows, output.routing, passes=1 + 2 / 3 * len(jumping) / len(jumps))
+
+    @torch.no_grad()
+    def _two_halves(self, model: Trainable, head: JumpingHead, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+        """The halves' head inputs [2, J · L, D], the first one's share [J, 1], and their mean latent [J, L, d]."""
+        latents, t, s = inputs.latents, inputs.latent_clock, inputs.jump_clock
+        assert latents is not None and s is not None
+        middle, shortest = (t + s) / 2, t - s <= 2.0 ** (1 - self.halvings)
+        start, between, end = (head.amplitude(time)[:, None, None] for time in (t, middle, s))
+
+        first = model(inputs._replace(jump_clock=t.where(shortest, middle)))
+        mean = estimate(head, first.hidden, latents, start).given(first)
+        latents = (latents + (between - start) * mean) * latents.any(-1, keepdim=True)
+        second = model(inputs._replace(latents=latents, latent_clock=middle, jump_clock=middle.where(shortest, s)))
+        # A jump to the end predicts the token that the path ends at. Another predicts the mean along its way.
+        share = (between - start) / (end - start).clamp(min=1e-6) * (s > 0)[:, None, None]
+        if model.jumps == "contextual":
+            mean = estimate(head, second.hidden, latents, between).given(second).lerp(mean, share)
+        return torch.stack([first.hidden, second.hidden]).flatten(1, 2), share[:, 0], mean

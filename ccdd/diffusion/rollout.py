@@ -1,0 +1,101 @@
+"""Training on passes in a row, as sampling makes them, so that a pass learns to use what the last one left it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ccdd.common.errors import require
+from ccdd.common.registry import register
+from ccdd.diffusion.denoiser import Head, Inputs, Trainable
+from ccdd.diffusion.latents import add_noise, ddpm_step
+from ccdd.diffusion.noise import Noise
+from ccdd.diffusion.objective import TIME_MARGIN, Corrupted, Loss, Losses, Objective
+from ccdd.diffusion.process import Clean, Process
+
+
+@torch.no_grad()
+def _confidence(head: Head, hidden: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, L] each: the largest log-probability, and the true token's."""
+    truth = tokens.flatten()[:, None]
+    parts = [(logits.log_softmax(1), truth[rows]) for rows, logits in head.logits(hidden.flatten(0, 1))]
+    best = torch.cat([logs.amax(1) for logs, _ in parts])
+    return best.view_as(tokens), torch.cat([logs.gather(1, own)[:, 0] for logs, own in parts]).view_as(tokens)
+
+
+@register("objective", "rollout")
+@dataclass(frozen=True)
+class Rollout(Objective):
+    """After each pass the true tokens are revealed where the network is surest. Every pass is scored.
+
+    The latent follows the network's own estimates from pure noise, so it never holds the answer.
+    """
+
+    passes: int = 3  # in a row
+    steps: int = 3  # of the sampler that it trains for; with more than `passes`, a row starts at any of them
+    through: bool = False  # the gradient also flows back through the memory and the latent
+    focus: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            2 <= self.passes <= self.steps,
+            f"loss.options.passes is {self.passes}. It must be from 2 to loss.options.steps ({self.steps}).",
+        )
+
+    def levels(self, clean: Clean, noise: Noise) -> tuple[Tensor, Tensor]:
+        """[B, passes] each: the token clock, up to half a step from the sampler's, and the number of masks."""
+        draws = noise.uniform("levels", 1 + self.passes)
+        first = (draws[:, :1] * self.steps - (self.passes - 1) / 2).floor().clamp(0, self.steps - self.passes)
+        step = first + torch.arange(self.passes, device=draws.device)
+        m = 1 - (step + (draws[:, 1:] - 0.5) * (step > 0)).double() / self.steps
+        return m, (m * clean.scored.sum(1, keepdim=True)).round().long()
+
+    def head_rows(self, process: Process, clean: Clean, noise: Noise, batch_size: int) -> list[int]:
+        return self.levels(clean, noise)[1].sum(1).tolist()
+
+    def __call__(
+        self, model: Trainable, process: Process, clean: Clean, noise: Noise, batch_size: int, count: int | None = None
+    ) -> Losses:
+        clean = clean if model.latent_dim else clean._replace(latents=None)
+        schedule, (clocks, counts) = process.schedule, self.levels(clean, noise)
+        times, masked, doubt = schedule.time_at(clocks), clean.scored, noise.uniform("order", clean.tokens.shape[1])
+        latents = kept = memory = None
+        if clean.latents is not None:
+            kept = noise.uniform("drop") >= self.p_drop
+            latents = add_noise(schedule, torch.zeros_like(clean.latents), times[:, 0], noise)
+
+        seen, outputs = [], []
+        for index, (m, t, left) in enumerate(zip(clocks.T, times.T, counts.T, strict=True)):
+            masked = doubt.masked_fill(~masked, -1).argsort(1, descending=True).argsort(1) < left[:, None]
+            tokens = clean.tokens.masked_fill(masked, process.tokens.mask_id)
+            given = None if latents is None or kept is None else latents * kept[:, None, None]
+            output = model(Inputs(tokens, given, m, t, clean.attention_mask, memory=memory))
+            best, true = _confidence(model.head, output.hidden, clean.tokens)
+            emphasis = (1 - true.exp()) ** self.focus if self.focus else None
+            seen.append(Corrupted(t.clamp(max=1 - TIME_MARGIN), m, tokens, masked, None, kept, None, emphasis))
+            outputs.append(output)
+            if index + 1 == self.passes:
+                break
+            doubt, memory, estimate = -best, output.memory, output.latents
+            if not self.through:
+                memory, estimate = (None if part is None else part.detach() for part in (memory, estimate))
+            if latents is not None and estimate is not None:
+                latents = ddpm_step(schedule, latents, estimate, t, times[:, index + 1], noise.fork(index))
+
+        corrupted = _stacked(seen)._replace(head_rows=count)
+        output = _stacked([output._replace(states=None, memory=None) for output in outputs])
+        terms = self.score(
+            model.head, process, _stacked([clean._replace(reencode=None)] * self.passes), corrupted, output
+        )
+        means: dict[str, Loss] = {name: term._replace(value=term.value / self.passes) for name, term in terms.items()}
+        head_rows = (int(counts.sum()) if count is None else count) + corrupted.tokens.numel() // 3
+        return Losses(means, head_rows, outputs[0].routing, passes=self.passes)
+
+
+def _stacked(records: list[Any]) -> Any:
+    """Named tuples of tensors as one, with the rows of each after those of the last."""
+    if isinstance(records[0], Tensor):
+        return torch.cat(records)
+    return None if records[0] is None else type(records[0])(*map(_stacked, map(list, zip(*records, strict=True))))

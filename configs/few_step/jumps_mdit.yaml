@@ -1,0 +1,8 @@
+# @package _global_
+max_steps: 3000
+p_drop: 0.25
+loss:
+  name: jumps
+sampler:
+  steps: 4
+  reveal: spread
