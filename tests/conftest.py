@@ -1,10 +1,11 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import pretrained, runs
+from tests.support import pretrained, runs, shortcuts  # noqa: F401
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -16,6 +17,7 @@ torch.cpu._is_avx512_bf16_supported = lambda: False
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()
     if not torch.cuda.is_available():
         for item in items:
             if "gpu" in item.keywords:

@@ -1,5 +1,6 @@
 """Checks plain settings against a dataclass's annotations."""
 
+from functools import cache
 from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -10,10 +11,15 @@ Record = TypeVar("Record")
 Precision = Literal["auto", "32-true", "bf16-mixed", 32]
 
 
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
 def validated(kind: type[Record], values: dict[str, Any], prefix: str = "") -> Record:
     """An instance of `kind`, or a UserError that names the first bad option."""
     try:
-        return TypeAdapter(kind).validate_python(values, extra="forbid")
+        return _adapter(kind).validate_python(values, extra="forbid")
     except ValidationError as error:
         problems = [(_locate(values, problem["loc"]), problem) for problem in error.errors()]
     (key, value), problem = problems[0]

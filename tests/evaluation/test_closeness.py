@@ -97,7 +97,7 @@ def test_a_sweep_reports_copying_and_the_passes_of_an_adaptive_rule(tmp_path, tr
     valid.write_text("".join(random.Random(0).choices(["ab", "ac"], k=192)))
     run = train(tmp_path / "run", "data=text", f"data.train={text}", f"data.valid={valid}", "tokenizer.name=chars")
     options = ("task=sweep", f"task.judge={gpt2}", "num_samples=10", "temperature=0", "steps=null")
-    results = evaluate(run, tmp_path, *options, "task.mauve=true", "reveal=threshold", "threshold=[0,1]")
+    results = evaluate(run, tmp_path, *options, "task.mauve=true", "reveal=threshold", "threshold=[0,1]", plot=True)
     assert [(cell["nfe"], cell["copied"], cell["js_4"]) for cell in results["cells"]] == [(1, 1, 1), (16, 1, 1)]
     real = results["real"]
     assert real["copied"] == 0 and real["js_4"] < 0.1 and real["mauve"] > results["cells"][0]["mauve"]

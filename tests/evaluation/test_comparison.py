@@ -134,7 +134,7 @@ def test_a_model_without_guidance_is_compared_at_each_guidance_of_a_sweep():
 
 
 def test_a_pattern_compares_a_study_over_its_seeds(study, tmp_path, capsys):
-    results = evaluate(f"{study}/*", tmp_path, "task.draws=1")
+    results = evaluate(f"{study}/*", tmp_path, "task.draws=1", plot=True)
     joint, baseline = results["comparison"]["groups"]
     assert [[run["seed"] for run in group["runs"]] for group in (joint, baseline)] == [[2, 10]] * 2
     assert {"model.name", "model.dropout", "loss.token_weight", "optimizer.decay"} <= joint["settings"].keys()

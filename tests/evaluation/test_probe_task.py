@@ -39,7 +39,7 @@ def study(puzzler, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Puzzles, "grade", by_first_clue)
         options = ("task.capture=[0,1]", "task.best_of=2", "task.live=20", "task.max_lost=0.3", f"task.ar={ar}")
-        return folder, evaluate(puzzler, folder, *QUICK, *options)
+        return folder, evaluate(puzzler, folder, *QUICK, *options, plot=True)
 
 
 @pytest.fixture

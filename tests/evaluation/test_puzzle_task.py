@@ -35,7 +35,8 @@ def runs(tmp_path_factory):
 
 
 def test_several_checkpoints_get_a_table_a_plot_and_their_predictions(runs, tmp_path, capsys):
-    results = evaluate(f"[{','.join(map(str, runs.values()))}]", tmp_path, "task=puzzles", "steps=[1,2]")["runs"]
+    checkpoints = f"[{','.join(map(str, runs.values()))}]"
+    results = evaluate(checkpoints, tmp_path, "task=puzzles", "steps=[1,2]", plot=True)["runs"]
     assert [(run["model"], run["accuracy"], run["problems"]) for run in results] == [
         (name, {"1": 0, "2": 0}, 10) for name in MODELS
     ]

@@ -33,7 +33,7 @@ def test_an_untrained_model_scores_the_size_of_its_vocabulary(tmp_path):
 
 
 def test_results_record_their_origin_and_do_not_depend_on_the_batch_size(trained, tmp_path):
-    one, other = (evaluate(trained, tmp_path, f"batch_size={size}", "weights=raw") for size in (1, 8))
+    one, other = (evaluate(trained, tmp_path, f"batch_size={size}", "weights=raw", plot=True) for size in (1, 8))
     for key in ("ppl_bound", "ppl_bound_stderr", "ppl_paper", "nll_joint_bound", "bits_per_byte", "tokens"):
         assert one[key] == one["runs"][0][key] == pytest.approx(other[key], rel=1e-5)
     assert one["ppl_true"] == pytest.approx(math.exp(Stories(2).nats / 16))
@@ -67,7 +67,7 @@ def test_curves_compare_runs_by_step(tmp_path):
     assert speedup({"steps": [20], "values": [50]}, 39.17, 1000) is None
     slow = train(tmp_path / "slow", "model=mdlm", "validate_every=2", "optimizer.lr=1e-4")
     fast = train(tmp_path / "fast", "validate_every=2", "optimizer.lr=0.02")
-    baseline, joint = evaluate(f"[{slow},{fast}]", tmp_path, "task=curves")["runs"]
+    baseline, joint = evaluate(f"[{slow},{fast}]", tmp_path, "task=curves", plot=True)["runs"]
     assert joint["curves"]["ppl_paper"]["values"] == [row["val/ppl_paper"] for row in read_history(fast).values()]
     assert (baseline["speedup"]["ppl_bound"], joint["speedup"]["ppl_bound"]) == (1, 3)
     assert (tmp_path / "curves.png").exists()
@@ -78,7 +78,7 @@ def test_curves_compare_runs_by_step(tmp_path):
 def test_layers_sets_token_loss_against_latent_loss(tmp_path, qwen3, corpus):
     options = (*corpus, f"encoder.name={qwen3}", "optimizer.lr=1e-12", "max_steps=1")
     runs = [train(tmp_path / str(layer), *options, f"encoder.layer={layer}") for layer in (0, 4)]
-    results = evaluate(f"[{runs[0]},{runs[1]}]", tmp_path, "task=layers")["runs"]
+    results = evaluate(f"[{runs[0]},{runs[1]}]", tmp_path, "task=layers", plot=True)["runs"]
     # Untrained, it predicts uniform tokens and zero latents. Four standardised numbers have a mean square of 3/4.
     assert [run["layer"] for run in results] == [0, 4]
     assert [(run["token_loss"], run["latent_loss"]) for run in results] == [
@@ -124,7 +124,7 @@ def test_a_judge_that_is_no_causal_model_is_refused(roberta, tmp_path):
 def test_a_sweep_measures_every_cell_and_resumes(trained, tmp_path, gpt2, monkeypatch, capsys):
     mdlm = train(tmp_path / "mdlm", "model=mdlm")
     options = ("task=sweep", f"task.judge={gpt2}", "guidance=[0,1.5]", "reveal=even", "seeds=[1,2]", "num_samples=6")
-    joint, baseline = evaluate(f"[{trained},{mdlm}]", tmp_path, *options, "steps=[2,4]")["runs"]
+    joint, baseline = evaluate(f"[{trained},{mdlm}]", tmp_path, *options, "steps=[2,4]", plot=True)["runs"]
     assert [(cell["steps"], cell["guidance"], cell["nfe"]) for cell in joint["cells"]] == [
         (2, 0, 2),
         (2, 1.5, 4),

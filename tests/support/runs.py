@@ -50,8 +50,10 @@ def sample(checkpoint, folder, *options):
     return [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
 
 
-def evaluate(checkpoint, folder, *options):
-    assert main(["evaluate", f"checkpoint={checkpoint}", f"output_dir={folder}", *options]) == 0
+def evaluate(checkpoint, folder, *options, plot=False):
+    """Rendering the figures takes half the time, so without `plot` they are built and their files stay empty."""
+    with nullcontext() if plot else mock.patch("matplotlib.figure.Figure.savefig"):
+        assert main(["evaluate", f"checkpoint={checkpoint}", f"output_dir={folder}", *options]) == 0
     return json.loads((folder / "results.json").read_text())
 
 
@@ -132,7 +134,7 @@ def launch(folder, *options, ranks=1, launcher="torchrun", sabotage=None, victim
     Returns their exit codes. Once one is killed, so are the others, as on a cluster.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ccdd.training.run", "torch._dynamo"])  # imported once for all tests
+    context.set_forkserver_preload(["tests.support.preload"])
     shared, processes = {**LOOPBACK, "MASTER_PORT": free_port(), "CCDD_CACHE": os.environ["CCDD_CACHE"]}, []
     layout = [f"trainer.devices={ranks}"] if launcher == "torchrun" else [f"trainer.num_nodes={ranks}"]
     for rank in range(ranks):
