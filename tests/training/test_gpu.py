@@ -1,11 +1,14 @@
 """The paths that only a GPU takes: bf16, compiled blocks, fused AdamW on CUDA, pinned batches and NCCL."""
 
+from collections import deque
+
 import pytest
 import torch
 
 import ccdd
 from ccdd.common.history import read_history
 from ccdd.diffusion.noise import Noise
+from ccdd.sampling.blocks import denoise_blocks
 from tests.support.runs import assert_same_state, evaluate, launch, stored, train
 from tests.training.test_fast_path import batch, make
 
@@ -40,10 +43,32 @@ def test_every_dispatch_compiles_and_follows_the_cpu(tmp_path, experts):
     assert read_history(fast)[20]["train/loss"] == pytest.approx(read_history(plain)[20]["train/loss"], rel=0.05)
 
 
-@pytest.mark.parametrize("model", ["mdlm", "mdit", "mmdit", "moedit"])
-def test_a_steady_step_neither_waits_for_the_device_nor_recompiles(model):
+@pytest.mark.parametrize(("model", "layers"), [("mdlm", "modern"), ("mdit", "dit"), ("moedit", "modern")])
+def test_blocks_train_as_on_the_cpu_and_their_cache_changes_no_sample(tmp_path, model, layers):
+    options = (
+        f"model={model}",
+        f"layers={layers}",
+        "block_length=4",
+        "model.dropout=0",
+        "size.width=64",
+        "max_steps=20",
+    )
+    fast, plain = train(tmp_path / "gpu", *options, *CUDA), train(tmp_path / "cpu", *options)
+    assert read_history(fast)[20]["train/loss"] == pytest.approx(read_history(plain)[20]["train/loss"], rel=0.05)
+    assert len(ccdd.load(fast, device="cuda").generate(3, steps=2, length=100)) == 3
+
+    loaded = ccdd.load(fast, device="cuda", precision="32-true")
+    spec, noise = loaded.spec, Noise(torch.arange(4, device="cuda"), ("test",))
+    template = torch.full((4, spec.seq_len), spec.tokenizer.mask_id, device="cuda")
+    arguments = (loaded.denoiser, spec.process, template, loaded.sampler(steps=2), noise)
+    cached, uncached = (deque(denoise_blocks(*arguments, cached=kept), 1)[0].tokens for kept in (True, False))
+    assert torch.equal(cached, uncached) and (cached != template).all()
+
+
+@pytest.mark.parametrize("options", ["mdlm", "mdit", "mmdit", "moedit", "mdit block_length=16 layers=modern"])
+def test_a_steady_step_neither_waits_for_the_device_nor_recompiles(options):
     torch.compiler.reset()
-    module, device = make(model, "size.width=64", "trainer.compile=true").cuda(), torch.device("cuda")
+    module, device = make(*options.split(), "size.width=64", "trainer.compile=true").cuda(), torch.device("cuda")
     if module.encoder is not None:
         module.encoder.to(device)
     module.tune(device, bf16=True, steps=1)
