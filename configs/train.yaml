@@ -73,7 +73,7 @@ schedule:  # the group sets lag and latent_scale
   options: {}  # that schedule's own options
 
 loss:
-  name: denoising  # jumps, rollout, or a plug-in's objective
+  name: denoising  # jumps, rollout, loops, or a plug-in's objective
   options: {}  # that objective's own options
   token_weight: linear  # bound (m'/m), linear (2(1 - t)) or constant
   latent_weight: inverse_signal  # inverse_signal (1/(1 - t)), inverse_snr (t/(1 - t)) or constant; at most 10

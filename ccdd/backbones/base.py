@@ -39,6 +39,7 @@ class Backbone(nn.Module, ABC):
         self.architecture = architecture
         self.latent_dim, self.self_conditioning = architecture.latent_dim, architecture.self_conditioning
         self.jumps, self.activation_checkpointing = architecture.jumps, False
+        self.loops = architecture.loops
         width, cond_dim = architecture.width, architecture.cond_dim
 
         self.embedding = nn.Embedding(aligned(architecture.vocab_size), width)

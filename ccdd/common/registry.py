@@ -23,7 +23,10 @@ _BUILT_IN: dict[Kind, dict[str, str]] = {
         **{name: f"backbones.{name}" for name in ("dit", "mmdit", "moedit")},
         **dict.fromkeys(("ar", "looped"), "backbones.baselines"),
     },
-    "objective": {"denoising": "diffusion.objective", "jumps": "diffusion.jumps", "rollout": "diffusion.rollout"},
+    "objective": {
+        "denoising": "diffusion.objective",
+        **{name: f"diffusion.{name}" for name in ("jumps", "loops", "rollout")},
+    },
     "schedule": {"lagged": "diffusion.schedule"},
     "encoder": {"lookup": "encoders.base", "contextual": "encoders.contextual"},
     "source": {

@@ -118,3 +118,7 @@ class Trainable(Denoiser, Protocol):
 
     @property
     def jumps(self) -> JumpLatents | None: ...
+
+    @property
+    def loops(self) -> int:
+        """Runs of its blocks in a call without a cache."""

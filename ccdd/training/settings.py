@@ -182,8 +182,9 @@ class TrainSettings:
             self.loss.name != "jumps" or kind.has_latents,
             f"loss.name=jumps needs a latent, which model={self.model.name} lacks. Use mdit, mmdit or moedit.",
         )
+        require(self.loss.name != "loops" or kind.decoding == "looped", "loss.name=loops is for model=looped.")
         require(
-            not self.model.memory or self.loss.name not in ("denoising", "jumps"),
+            not self.model.memory or self.loss.name not in ("denoising", "jumps", "loops"),
             "model.memory=true is only learned from passes in a row. Add loss.name=rollout.",
         )
         if self.block_length:
