@@ -5,9 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from math import log
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, ConfigDict, Field
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 Layout = Literal["packed", "rows", "pairs"]
 SplitName = Literal["train", "valid"]
@@ -40,6 +45,15 @@ class Record(NamedTuple):
     place: str = ""  # "a.txt, line 3", for messages
     number: int = 0  # records before it in its file, blank ones included
     anchor: Anchor = Anchor()  # at or shortly before it
+
+
+class ReadyRows(NamedTuple):
+    """Prompts with their answers, already as whole rows."""
+
+    tokens: "np.ndarray"  # [N, L]
+    unscored: "np.ndarray"  # [N]: how many tokens are given. They come first, unless there are `clue_ids`.
+    text_bytes: "np.ndarray"  # [N]
+    clue_ids: int = 0  # the ids below this are the given ones, wherever they stand
 
 
 @dataclass(frozen=True)
@@ -105,6 +119,10 @@ class Source(ABC):
 
     @abstractmethod
     def corpus(self, split: SplitName, seq_len: int, cache: Path) -> Corpus: ...
+
+    def ready_rows(self, split: SplitName, tokenizer: "Tokenizer", seq_len: int) -> Iterator[ReadyRows] | None:
+        """The split's rows, where they are not made by tokenizing the corpus."""
+        return None
 
     def tokenizer_corpus(self, seq_len: int, cache: Path) -> Corpus:
         """The text that a new tokenizer is fitted on."""

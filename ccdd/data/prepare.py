@@ -14,6 +14,7 @@ from ccdd.data.caching import FORMAT_VERSION, locked, remember, watching_files
 from ccdd.data.checksums import DamagedCache
 from ccdd.data.corpus import Corpus, Source, SplitName
 from ccdd.data.packing import Packer
+from ccdd.data.ready import write_ready
 from ccdd.data.separator import load_separators
 from ccdd.data.store import HEADER, Split
 from ccdd.data.tokenizers.fitting import FITTING_CHARACTERS, UNSPACED_BYTES, WORDS, fit_bpe, fit_chars, fitting_texts
@@ -99,8 +100,11 @@ class _Preparation:
                     if (folder / HEADER).exists():
                         logger.warning("The prepared text in %s is damaged, so it is prepared again.", folder)
                         (folder / HEADER).unlink()  # if this process is killed, the next goes on before it trains
-                    packer = Packer(source.layout, tokenizer, seq_len, source.skips_overlong)
-                    tokenize(folder, corpus, self.split, packer, self.workers)
+                    if (ready := source.ready_rows(self.split, tokenizer, seq_len)) is not None:
+                        write_ready(folder, ready, tokenizer, seq_len)
+                    else:
+                        packer = Packer(source.layout, tokenizer, seq_len, source.skips_overlong)
+                        tokenize(folder, corpus, self.split, packer, self.workers)
                     prepared = self._open(folder, needed)
         if prepared is None:
             raise UserError(f"Cannot read back the prepared text in {folder}. Set cache_dir to another disk.")

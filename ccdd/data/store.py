@@ -111,7 +111,10 @@ class Split:
 
     def batch(self, rows: np.ndarray) -> Batch:
         rows = np.asarray(rows, dtype=np.int64)
-        return make_batch(self._read(TOKENS, rows), self._read(SPANS, rows), rows)
+        batch = make_batch(self._read(TOKENS, rows), self._read(SPANS, rows), rows)
+        if clue_ids := self.info.get("clue_ids"):  # a span's start then only counts the tokens that are not scored
+            batch.scored = batch.tokens >= clue_ids
+        return batch
 
     def read_spans(self, rows: np.ndarray) -> np.ndarray:
         """[B, 3], as `make_batch` takes them."""

@@ -61,15 +61,19 @@ class SplitWriter:
     def write(self, rows: list[Row]) -> None:
         tokens = np.array([row.tokens for row in rows], dtype=self.dtype)
         spans = np.array([row[1:] for row in rows], dtype=SPAN_TYPE)
-        numbers = range(self.rows, self.rows + len(rows))
+        self.write_arrays(tokens, spans.reshape(-1, 3))
+
+    def write_arrays(self, tokens: np.ndarray, spans: np.ndarray) -> None:
+        tokens, spans = tokens.astype(self.dtype, copy=False), spans.astype(SPAN_TYPE, copy=False)
+        numbers = range(self.rows, self.rows + len(spans))
         arrays = (tokens, spans, row_checksums(tokens, numbers), row_checksums(spans, numbers))
         for array, file, digest in zip(arrays, self.files, self.hashes, strict=True):
             content = array.tobytes()
             file.write(content)
             digest.update(content)
-        self.rows += len(rows)
-        self.scored += sum(row.end - row.start for row in rows)
-        self.text_bytes += sum(row.text_bytes for row in rows)
+        self.rows += len(spans)
+        self.scored += int((spans[:, 1] - spans[:, 0]).sum())
+        self.text_bytes += int(spans[:, 2].sum())
 
     def flush(self) -> list[str]:
         """Put the rows so far on disk, provided that their text has not changed. Returns the hash of each file."""

@@ -161,7 +161,7 @@ class SampleBatch:
                 nfe=int(self.nfe[row]),
                 canvas=canvas,
                 frames=self.frames.get(row, []),
-                answer="".join(pieces[canvas.given_end : canvas.first_end(ids, tokenizer)]),
+                answer=canvas.answer(ids, pieces, tokenizer),
                 stopped=bool(self.stopped[row]),
             )
 

@@ -28,7 +28,9 @@ from ccdd.models.location import Loading, Location, locate
 from ccdd.models.scoring import summed_nats, text_parts
 from ccdd.models.settings import ChatChoice, Quantize, Weights
 from ccdd.models.spec import ModelSpec
+from ccdd.models.spelled import spelled_canvases
 from ccdd.models.states import token_states
+from ccdd.puzzles.fixed.spelling import Spelling
 from ccdd.sampling.canvas import Canvas, Given
 from ccdd.sampling.rules import make_rule, rule_class
 from ccdd.sampling.settings import RULE_OPTIONS, Sampler
@@ -106,6 +108,8 @@ class Model:
 
     def prompt_canvas(self, prompt: str, messages: Sequence[Message] = (), reply: str = "") -> Canvas:
         """A prompt, with no room for its answer yet. A chat model gets `messages`, or the prompt as the user's turn."""
+        if isinstance(self.spec.tokenizer, Spelling):
+            return spelled_canvases(self.spec.tokenizer, [prompt])[0]
         if self.chat is None or not (prompt or messages):
             return Canvas.from_prompt(prompt, self.spec.tokenizer, separated=self.spec.layout == "pairs")
         tokens = self.chat.encode(self.chat.render(messages or [Message("user", prompt)], reply))

@@ -8,20 +8,22 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from ccdd.common.errors import require
 from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint
 from ccdd.data.caching import file_digest
-from ccdd.data.corpus import Corpus, Count, Layout, Record, Source, SplitName, Whole
+from ccdd.data.corpus import Corpus, Count, Layout, ReadyRows, Record, Source, SplitName, Whole
 from ccdd.data.sources.files import absolute, find_files
+from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.puzzles.base import Problem, Puzzle, load_puzzle
 from ccdd.puzzles.files import read_problems
+from ccdd.puzzles.fixed import bulk
+from ccdd.puzzles.fixed.spelling import Spelling, Values
 from ccdd.puzzles.splits import HeldOut, hold_out, take_distinct
-
-if TYPE_CHECKING:
-    from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class PuzzleSource(Source):
     test_size: Count = 1_000
     seed: Whole = 0
     options: dict[str, Any] = field(default_factory=dict)  # the fields of a plug-in's puzzle
+    spelling: Literal["chars", "fixed"] = "chars"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,7 +71,12 @@ class PuzzleSource(Source):
         return load_puzzle(self.puzzle, self.options)
 
     def settings(self) -> dict[str, Any]:
-        return {key: value for key, value in super().settings().items() if key != "options" or value}
+        unused = {"options": {}, "spelling": "chars"}
+        return {key: value for key, value in super().settings().items() if key not in unused or value != unused[key]}
+
+    def fixed_spelling(self, causal: bool = False) -> Spelling | None:
+        """The tokenizer that `spelling` asks for, unless that is one of characters."""
+        return None if self.spelling == "chars" else self.rules.fixed_spelling(self.size, causal)
 
     def problems(self, split: Literal["train", "valid", "test"]) -> list[Problem]:
         require(split in ("train", "valid", "test"), f"There is no split {split!r}. Choose from train, valid, test.")
@@ -76,12 +84,18 @@ class PuzzleSource(Source):
 
     def seen(self, problems: Iterable[Problem]) -> list[bool]:
         """Which are in the training split, however they are written."""
+        if (spelling := self._in_bulk) is not None:
+            return self._seen_in_bulk(spelling, problems)
         rules = self.rules
         trained = {rules.identity(problem.prompt) for problem in self._train}
         return [rules.identity(rules.normalise(problem.prompt)) in trained for problem in problems]
 
-    def require_room(self, problems: Iterable[Problem], tokenizer: "Tokenizer", seq_len: int) -> None:
+    def require_room(self, problems: Iterable[Problem], tokenizer: Tokenizer, seq_len: int) -> None:
         """Refuse a problem that a model with this window could only get wrong."""
+        if isinstance(tokenizer, Spelling):
+            self._require_spelled_by(tokenizer)
+            bulk.values_of(tokenizer, list(problems), self.test or self.puzzle, answers=False)
+            return
         for number, problem in enumerate(problems, 1):
             prompt = len(tokenizer.encode(problem.prompt))
             answer = self.rules.shortest_answer(problem.prompt) if tokenizer.name == "chars" else 1
@@ -105,15 +119,50 @@ class PuzzleSource(Source):
         }
         # With the code in the key, an edited generator never meets the rows that it used to give.
         code = [file_digest(Path(__file__).with_stem(name), cache) for name in SHARED_MODULES]
+        code += [file_digest(path, cache) for path in sorted(Path(bulk.__file__).parent.glob("*.py"))]
         own = Path(getattr(sys.modules.get(type(self.rules).__module__), "__file__", None) or "")
         # A puzzle from a notebook has no file, so it is known by the problems that it gives.
         code.append(file_digest(own, cache) if own.is_file() else fingerprint(self.problems(split)))
         return Corpus(description, [self.settings() | files, split, code], records)
 
+    def ready_rows(self, split: SplitName, tokenizer: Tokenizer, seq_len: int) -> Iterator[ReadyRows] | None:
+        if not isinstance(tokenizer, Spelling):
+            return None
+        self._require_spelled_by(tokenizer)
+        require(seq_len == tokenizer.length, f"This model's rows have {tokenizer.length} tokens. Leave out seq_len.")
+        if split == "train" and self._in_bulk is not None:
+            parts = self._bulk_train(tokenizer)
+        else:
+            parts = iter([bulk.values_of(tokenizer, self.problems(split), f"the {split} split")])
+        return (bulk.ready_rows(tokenizer, values) for values in parts)
+
     def tokenizer_corpus(self, seq_len: int, cache: Path) -> Corpus:
         """The whole alphabet, so that no test file holds an unknown character."""
         alphabet = self.rules.alphabet
         return Corpus(f"the alphabet of {self.puzzle}", [self.kind, alphabet], lambda: iter([Record(alphabet)]))
+
+    def _require_spelled_by(self, spelling: Spelling) -> None:
+        require(
+            (spelling.puzzle, spelling.size) == (self.puzzle, self.size),
+            f"The model's fixed spelling holds only {spelling.puzzle} of size {spelling.size}, but the data is "
+            f"{self.puzzle} of size {self.size}. Choose data={spelling.puzzle}{spelling.size}.",
+        )
+
+    @cached_property
+    def _in_bulk(self) -> Spelling | None:
+        """The spelling that draws the training problems as arrays, if one does."""
+        return None if self.train else self.fixed_spelling()
+
+    def _bulk_train(self, spelling: Spelling) -> Iterator[Values]:
+        test = bulk.values_of(spelling, self._test, self.test or "the test split", answers=False)
+        held_out = spelling.keys(np.vstack([test, bulk.values_of(spelling, self._valid, "the valid split")]))
+        seed = self._random("bulk").getrandbits(32)
+        return bulk.draw(spelling, self.train_size or 0, seed, held_out, self._held_out.groups)
+
+    def _seen_in_bulk(self, spelling: Spelling, problems: Iterable[Problem]) -> list[bool]:
+        trained = np.concatenate([spelling.keys(values) for values in self._bulk_train(spelling)])
+        keys = spelling.keys(bulk.values_of(spelling, list(problems), "the problems", answers=False))
+        return np.isin(keys, trained).tolist()
 
     def _random(self, purpose: str) -> Random:
         return Random(f"{self.puzzle} {self.size} {purpose} {self.seed}")
@@ -153,6 +202,8 @@ class PuzzleSource(Source):
 
     @cached_property
     def _train(self) -> list[Problem]:
+        if (spelling := self._in_bulk) is not None:
+            return [problem for values in self._bulk_train(spelling) for problem in bulk.problems_of(spelling, values)]
         if not self.train and self.train_size:
             held_out = self._held_out.plus(self._valid)
             return take_distinct(self._draws("train"), self.train_size, held_out, "data.train_size")

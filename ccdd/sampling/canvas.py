@@ -111,6 +111,10 @@ class Canvas:
         tokens = tokens[: len(self.tokens) - (self.closing or 0)]
         return tokens if layout == "packed" else tokens[: self.first_end(tokens, tokenizer)]
 
+    def answer(self, tokens: list[int], pieces: list[str], tokenizer: Tokenizer) -> str:
+        """The text after the last given part, up to its first end token."""
+        return "".join(pieces[self.given_end : self.first_end(tokens, tokenizer)])
+
     def render(self, pieces: list[str]) -> str:
         """The tokens' text, with the given parts as the user wrote them, even where the tokenizer would change them."""
         text, cursor = "", 0

@@ -31,6 +31,7 @@ from ccdd.models.spec import ModelSpec
 from ccdd.modules.base import DiffusionModule
 from ccdd.modules.models import MODULES
 from ccdd.modules.settings import Recipe
+from ccdd.puzzles.fixed.spelling import Spelling
 from ccdd.puzzles.source import PuzzleSource
 from ccdd.sampling.rules import make_rule
 from ccdd.sampling.times import sampling_times
@@ -39,11 +40,30 @@ from ccdd.training.settings import LossSettings, ScheduleSettings, TrainSettings
 log = logging.getLogger(__name__)
 
 
+def asked_spelling(settings: TrainSettings, source: Source) -> Spelling | None:
+    causal = settings.model.kind.decoding == "causal"
+    return source.fixed_spelling(causal) if isinstance(source, PuzzleSource) else None
+
+
 def make_data(settings: TrainSettings, source: Source, earlier: ModelSpec | None) -> TextDataModule:
     """`earlier` is the model that is resumed or fine-tuned. Its tokenizer and targets are kept."""
     cache, chosen = cache_root(settings.cache_dir), settings.tokenizer
+    spelling = asked_spelling(settings, source)
     if earlier is not None:
         tokenizer = earlier.tokenizer
+        kept = "fixed" if isinstance(tokenizer, Spelling) else "chars"
+        require(
+            isinstance(tokenizer, Spelling) == (spelling is not None),
+            f"The checkpoint keeps the spelling that it was trained with. Give it puzzles with data.spelling={kept}.",
+        )
+        require(
+            spelling is None or spelling.state() == tokenizer.state(),
+            "The checkpoint's fixed spelling is for another puzzle or size, or lays Sudoku out for another kind of "
+            "model: model=ar reads the clues first. Keep the checkpoint's data and model, or leave out checkpoint.",
+        )
+    elif spelling is not None:
+        require(chosen.name is None, "data.spelling=fixed has its own tokens. Leave out tokenizer.name.")
+        tokenizer = spelling
     else:
         name = chosen.name or source.default_tokenizer or settings.encoder.name or "bpe"
         revision = chosen.revision or (settings.encoder.revision if name == settings.encoder.name else None)

@@ -45,6 +45,11 @@ def complete(config: dict[str, Any], chosen: list[str]) -> tuple[TrainSettings, 
         if isinstance(section["name"], str) and Path(section["name"]).expanduser().is_dir():
             section["name"] = str(Path(section["name"]).expanduser().resolve())
     settings = validated(TrainSettings, config)
+    if (spelling := assemble.asked_spelling(settings, source)) is not None:
+        if "seq_len" in chosen and settings.seq_len != spelling.length:
+            log.warning(f"seq_len does nothing here: the rows of data.spelling=fixed have {spelling.length} tokens.")
+        config["seq_len"] = spelling.length
+        settings = replace(settings, seq_len=spelling.length)
     for option, need in settings.idle_options().items():
         if option in chosen:
             log.warning(f"{option} does nothing here: it needs {need}.")

@@ -23,6 +23,7 @@ ADDED_KEYS: dict[str, Any] = {
     "data.bad_records": "refuse",
     "data.max_bad_records": 100,
     "data.reading": 1,
+    "data.spelling": "chars",
     **{
         f"{section}.{option}": value
         for section in ("probe", "icl")

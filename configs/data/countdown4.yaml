@@ -1,8 +1,9 @@
 # Countdown with 4 numbers. Training holds none of the test problems' targets.
-# Needs seq_len=52: a prompt of up to 15, a separator, an answer of up to 35 and the end.
+# As characters, needs seq_len=52: a prompt of up to 15, a separator, an answer of up to 35 and the end.
 kind: puzzle
 puzzle: countdown
 size: 4  # numbers, besides the target
+spelling: chars  # a token for each character, or fixed: short rows with fixed places, which set seq_len
 train: null  # a file of puzzles with answers; null generates them
 train_size: 500000  # problems to train on; with a file, the most that are used, and null takes all
 valid_size: 500  # problems for tuning: generated, or cut from the end of the training file (a tenth at most)

@@ -1,8 +1,9 @@
 # Satisfiable 3-SAT formulas with 5 variables and 41 clauses.
-# Needs seq_len=256: a prompt of 245, a separator, an answer of 9 and the end.
+# As characters, needs seq_len=256: a prompt of 245, a separator, an answer of 9 and the end.
 kind: puzzle
 puzzle: sat
 size: 5  # variables
+spelling: chars  # a token for each character, or fixed: short rows with fixed places, which set seq_len
 train: null  # a file of puzzles with answers; null generates them
 train_size: 30000  # problems to train on; with a file, the most that are used, and null takes all
 valid_size: 500  # problems for tuning: generated, or cut from the end of the training file (a tenth at most)

@@ -1,8 +1,9 @@
 # Satisfiable 3-SAT formulas with 9 variables and 51 clauses.
-# Needs seq_len=324: a prompt of 305, a separator, an answer of 17 and the end.
+# As characters, needs seq_len=324: a prompt of 305, a separator, an answer of 17 and the end.
 kind: puzzle
 puzzle: sat
 size: 9  # variables
+spelling: chars  # a token for each character, or fixed: short rows with fixed places, which set seq_len
 train: null  # a file of puzzles with answers; null generates them
 train_size: 100000  # problems to train on; with a file, the most that are used, and null takes all
 valid_size: 500  # problems for tuning: generated, or cut from the end of the training file (a tenth at most)

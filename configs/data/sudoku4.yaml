@@ -1,8 +1,9 @@
 # 4x4 Sudoku with 6 to 8 clues and one solution.
-# Needs seq_len=34: a prompt of 16, a separator, an answer of 16 and the end.
+# As characters, needs seq_len=34: a prompt of 16, a separator, an answer of 16 and the end.
 kind: puzzle
 puzzle: sudoku
 size: 4  # cells in a row
+spelling: chars  # a token for each character, or fixed: short rows with fixed places, which set seq_len
 train: null  # a file of puzzles with answers; null generates them
 train_size: 30000  # problems to train on; with a file, the most that are used, and null takes all
 valid_size: 500  # problems for tuning: generated, or cut from the end of the training file (a tenth at most)

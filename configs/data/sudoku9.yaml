@@ -1,8 +1,9 @@
 # 9x9 Sudoku with about 34 clues and one solution.
-# Needs seq_len=164: a prompt of 81, a separator, an answer of 81 and the end.
+# As characters, needs seq_len=164: a prompt of 81, a separator, an answer of 81 and the end.
 kind: puzzle
 puzzle: sudoku
 size: 9  # cells in a row
+spelling: chars  # a token for each character, or fixed: short rows with fixed places, which set seq_len
 train: null  # a file of puzzles with answers; null generates them
 train_size: 100000  # problems to train on; with a file, the most that are used, and null takes all
 valid_size: 500  # problems for tuning: generated, or cut from the end of the training file (a tenth at most)

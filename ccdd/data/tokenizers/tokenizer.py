@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.registry import lookup
 from ccdd.common.storage import fingerprint
 
 
@@ -110,6 +111,8 @@ class Tokenizer:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Tokenizer":
+        if spelling := dict(state.get("spelling", {})):
+            return lookup("puzzle", spelling.pop("puzzle"))().fixed_spelling(**spelling)
         values = dict(state)
         return cls(tokenizers.Tokenizer.from_str(values.pop("backend")), **values)
 
