@@ -18,7 +18,7 @@ from ccdd.training.released import ADDED_KEYS
 # As ADDED_KEYS, for these commands' own options: at this value, each leaves the default folder's name as it was.
 ADDED_OPTIONS: dict[str, Any] = {
     **ADDED_KEYS,
-    "data.reading": 2,
+    "data.reading": 3,
     "threshold": None,
     "entropy_bound": None,
     "jumps": None,

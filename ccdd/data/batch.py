@@ -29,6 +29,7 @@ class Batch:
     step_real: int = 0  # real tokens of this step, over all devices
     position: Any = None  # plain values from which a stream continues after this step
     head_rows: list[int] | None = None  # each row's masked positions, counted before it goes to a GPU
+    prompts_apart: bool = False  # whether a prompt's latents are made without the response that follows it
 
     @property
     def attention_mask(self) -> Tensor | None:

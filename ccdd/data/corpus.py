@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
     from ccdd.data.tokenizers.tokenizer import Tokenizer
 
-Layout = Literal["packed", "rows", "pairs"]
+Layout = Literal["packed", "rows", "pairs", "chat"]
+Role = Literal["system", "user", "assistant"]
 SplitName = Literal["train", "valid"]
 
 
@@ -37,14 +38,25 @@ class Anchor(NamedTuple):
     number: int = 0  # records before it
 
 
+class Message(NamedTuple):
+    role: Role
+    content: str
+
+
+class Conversation(NamedTuple):
+    messages: tuple[Message, ...]
+    replies: tuple[int, ...]  # the places of the messages that are scored
+
+
 class Record(NamedTuple):
-    """A document, or a response with its prompt."""
+    """A document, a response with its prompt, or a chat. The last has all its replies as `text`."""
 
     text: str
     prompt: str | None = None
     place: str = ""  # "a.txt, line 3", for messages
     number: int = 0  # records before it in its file, blank ones included
     anchor: Anchor = Anchor()  # at or shortly before it
+    chat: Conversation | None = None
 
 
 class ReadyRows(NamedTuple):

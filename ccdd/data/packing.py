@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenizers import Encoding
 
-from ccdd.common.errors import require
+from ccdd.common.errors import UserError, require
 from ccdd.data.corpus import Layout, Record
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.data.tokenizers.windows import Tokens, encode_in_windows
@@ -18,6 +18,7 @@ END_OF_TEXT: dict[Layout, str] = {
     "packed": "one after each document; scored, and counted as one byte",
     "rows": "fills the row after each document; scored, and counted as no bytes",
     "pairs": "one after the prompt, not scored; fills the row after the response, scored and counted as no bytes",
+    "chat": "the template's end of turn follows the reply, then it fills the row; scored, and counted as no bytes",
 }
 
 
@@ -29,12 +30,13 @@ class Row(NamedTuple):
 
 
 class Passage(NamedTuple):
-    """A record, or a part of a long one."""
+    """A record, a part of a long one, or one reply of a chat."""
 
     text: str
     last: bool
     record: Record
     tokens: Tokens | None = None  # if it was cut from a text without spaces, where it needs its neighbours to encode
+    turn: int = 0  # a reply's place among the messages
 
 
 class Encoded(NamedTuple):
@@ -46,6 +48,10 @@ class Encoded(NamedTuple):
 def passages(records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[Passage]:
     """Cut long documents at spaces where the cut changes no token, which bounds the tokenizer's memory."""
     for record in records:
+        if record.chat is not None:
+            for turn in record.chat.replies:
+                yield from _bounded(Passage(record.chat.messages[turn].content, True, record, turn=turn), tokenizer)
+            continue
         text, start = record.text, 0
         search = PASSAGE_CHARACTERS
         while record.prompt is None and search < len(text) and (seam := SEAM.search(text, search)):
@@ -93,15 +99,23 @@ def groups(items: Iterable[Passage]) -> Iterator[list[Passage]]:
 def encode(group: list[Passage], tokenizer: Tokenizer) -> list[Encoded]:
     encodings = tokenizer.encode_batch(["" if passage.tokens else passage.text for passage in group])
     return [
-        Encoded(passage, passage.tokens or encoding, _prompt_ids(passage.record.prompt, tokenizer))
+        Encoded(passage, passage.tokens or encoding, _prompt_ids(passage, tokenizer))
         for passage, encoding in zip(group, encodings, strict=True)
     ]
 
 
-def _prompt_ids(prompt: str | None, tokenizer: Tokenizer) -> list[int] | None:
+def _prompt_ids(passage: Passage, tokenizer: Tokenizer) -> list[int] | None:
+    """All that stands before a response. A reply's row holds the turns before it and none after, which would tell."""
+    prompt, chat = passage.record.prompt, passage.record.chat
     if prompt is None:
         return None
-    return tokenizer.encode(prompt) if len(prompt) <= 2 * PASSAGE_CHARACTERS else _long_ids(prompt, tokenizer)
+    if chat is None:
+        ids = tokenizer.encode(prompt) if len(prompt) <= 2 * PASSAGE_CHARACTERS else _long_ids(prompt, tokenizer)
+        return [*ids, tokenizer.eos_id]
+    try:
+        return tokenizer.chat.prompt(chat.messages[: passage.turn]) if passage.text.strip() else []
+    except UserError as error:
+        raise UserError(f"{passage.record.place}: {error}") from error
 
 
 class Packer:
@@ -114,21 +128,26 @@ class Packer:
         self.skip_overlong = skip_overlong
         self.tokens: list[int] = []
         self.text_bytes = 0
-        self.documents = self.skipped = self.unknown = 0
+        self.documents = self.skipped = self.empty = self.unknown = 0
 
     def add(self, item: Encoded) -> list[Row]:
         """The rows that this passage completes."""
         passage, encoding, prompt = item
         ids = encoding.ids
-        if prompt is not None and not self._fits(len(prompt) + 1 + max(len(ids), 1), passage.record):
+        if passage.record.chat is not None:
+            if not passage.text.strip():
+                self.empty += 1
+                return []
+            ids.append(self.tokenizer.chat.end)
+        if prompt is not None and not self._fits(len(prompt) + max(len(ids), 1), passage.record):
             return []
         self.documents += passage.last
         if self.tokenizer.unk_id is not None:
             self.unknown += ids.count(self.tokenizer.unk_id)
         size = len(passage.text.encode())
         if prompt is not None:
-            self.tokens, self.text_bytes = [*prompt, self.tokenizer.eos_id, *ids], size
-            return [self._close(self.tokenizer.eos_id, len(prompt) + 1, self.seq_len)]
+            self.tokens, self.text_bytes = [*prompt, *ids], size
+            return [self._close(self.tokenizer.eos_id, len(prompt), self.seq_len)]
 
         rows = []
         written = len(ids)

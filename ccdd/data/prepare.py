@@ -36,7 +36,8 @@ def load_tokenizer(
 
     def fit() -> dict[str, Any]:
         texts = fitting_texts(corpus.records(), corpus.description, limit)
-        return (fit_bpe(texts, vocab_size) if name == "bpe" else fit_chars(texts)).state()
+        state = (fit_bpe(texts, vocab_size) if name == "bpe" else fit_chars(texts)).state()
+        return {key: value for key, value in state.items() if key != "template"}
 
     key = [name, corpus.identity, vocab_size, limit, *([WORDS, UNSPACED_BYTES] if name == "bpe" else [])]
     return Tokenizer.from_state(remember(cache / "tokenizers", key, fit))
@@ -64,6 +65,8 @@ def prepare(
     )
     if info["skipped"]:
         logger.warning("Skipped %d pairs of %s that exceed seq_len=%d", info["skipped"], corpus.description, seq_len)
+    if empty := info.get("empty_replies"):
+        logger.warning("Skipped %d empty %s in %s", empty, "reply" if empty == 1 else "replies", corpus.description)
     if info["documents"] == corpus.notes.get("document_limit"):
         logger.warning("Validation stops at data.streaming_valid_documents=%d documents", info["documents"])
     return prepared
@@ -85,8 +88,9 @@ class _Preparation:
         """The rows that are `needed` must be intact. `folder` is where the same text was found before."""
         source, tokenizer, seq_len = self.source, self.tokenizer, self.seq_len
         corpus = source.corpus(self.split, seq_len, self.cache)
+        layout = [source.layout, tokenizer.template] if source.layout == "chat" else source.layout
         key = fingerprint(
-            FORMAT_VERSION, corpus.identity, tokenizer.rules_fingerprint, seq_len, source.layout, source.skips_overlong
+            FORMAT_VERSION, corpus.identity, tokenizer.rules_fingerprint, seq_len, layout, source.skips_overlong
         )
         require(
             folder is None or folder.name == key,

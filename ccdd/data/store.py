@@ -114,7 +114,12 @@ class Split:
         batch = make_batch(self._read(TOKENS, rows), self._read(SPANS, rows), rows)
         if clue_ids := self.info.get("clue_ids"):  # a span's start then only counts the tokens that are not scored
             batch.scored = batch.tokens >= clue_ids
+        batch.prompts_apart = self.prompts_apart
         return batch
+
+    @property
+    def prompts_apart(self) -> bool:
+        return bool(self.info.get("prompts_apart"))
 
     def read_spans(self, rows: np.ndarray) -> np.ndarray:
         """[B, 3], as `make_batch` takes them."""

@@ -88,6 +88,16 @@ class Encoder(ABC):
         return None
 
 
+def targets(encoder: Encoder, batch: Batch, tokens: Tensor | None = None) -> Tensor:
+    """[B, L, dim], of the batch's tokens or of others in their place. A second pass reads each prompt alone."""
+    tokens = batch.tokens if tokens is None else tokens
+    latents = encoder(tokens, batch.attention_mask)
+    if not batch.prompts_apart:
+        return latents
+    prompt = batch.real & ~batch.scored
+    return encoder(tokens * prompt, prompt).where(prompt[..., None], latents)
+
+
 @register("encoder", "lookup")
 class LookupEncoder(Encoder):
     """A fixed random vector for each token. It has no context, and needs no download."""

@@ -20,7 +20,7 @@ from ccdd.common.locks import LockHeld, file_lock
 from ccdd.common.storage import atomic_write, fingerprint
 from ccdd.data.checksums import CHECKSUM_TYPE, DamagedCache, MappedFile, row_checksums
 from ccdd.data.store import Split
-from ccdd.encoders.base import Encoder
+from ccdd.encoders.base import Encoder, targets
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,8 @@ class LatentCache:
         self.size = len(split) * self.row_bytes
         self.chunk_rows = max(MIN_CHUNK_TOKENS // split.seq_len, len(split) // MAX_CHUNKS, 1)
         self.chunks = range(-(-len(split) // self.chunk_rows))
-        self.folder = root / "latents" / fingerprint(KEY_VERSION, split.key, encoder.key, bf16, self.chunk_rows)
+        rows = [split.key, "prompts apart"] if split.prompts_apart else split.key
+        self.folder = root / "latents" / fingerprint(KEY_VERSION, rows, encoder.key, bf16, self.chunk_rows)
         self.file, self.done = self.folder / "latents.f16", self.folder / "done"
 
     def _is_whole(self) -> bool:
@@ -93,7 +94,7 @@ class LatentCache:
         with self.file.open("r+b") as file:
             file.seek(int(rows[0]) * self.row_bytes)
             for part in parts:
-                latents = self.encoder(part.tokens, part.attention_mask).half().cpu().numpy()
+                latents = targets(self.encoder, part).half().cpu().numpy()
                 file.write(latents.tobytes())
                 checksums.append(row_checksums(latents, part.index.tolist()))
             file.flush()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -60,6 +61,7 @@ def _measure(job: Job, model: LanguageModel, settings: PerplexitySettings) -> Ru
             f"The tokenizer of {model.path} loses some of this text, so ppl_bound and bits_per_byte are of the rest."
         )
         model.warn(unknown_tokens(split.info) or lossy)
+    spec = replace(spec, framing=spec.framing_of(split.info["layout"]))
     likelihoods = Likelihoods(spec, _encoder(job, model, settings), settings, job.seed).to(job.device)
     with model.autocast():
         for batch in tqdm(

@@ -1,6 +1,7 @@
 """The likelihood figures, for validation and `task=perplexity` alike. docs/perplexity.md says what each means."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from ccdd.diffusion.denoiser import Denoiser
 from ccdd.diffusion.likelihood import latent_nats, token_nats
 from ccdd.diffusion.noise import GOLDEN_RATIO, Noise
 from ccdd.diffusion.process import Clean
-from ccdd.encoders.base import Encoder
+from ccdd.encoders.base import Encoder, targets
 from ccdd.encoders.blocks import by_blocks
 from ccdd.models.settings import LikelihoodSettings
 from ccdd.models.spec import ModelSpec
@@ -37,13 +38,13 @@ def framed(clean: Clean, framing: Framing) -> Clean:
 def clean_batch(batch: Batch, spec: ModelSpec, encoder: Encoder | None) -> Clean:
     """The batch with its targets: from the cache if they came with it, else from one encoder pass."""
     mask = batch.attention_mask
-    if spec.framing != Framing():
-        return framed(Clean(batch.tokens, batch.scored, mask), spec.framing)
+    if (framing := spec.framing_of(spec.layout)) != Framing():
+        return framed(Clean(batch.tokens, batch.scored, mask), framing)
     if encoder is None:
         return Clean(batch.tokens, batch.scored, mask)
     encoder = by_blocks(encoder, spec.process.block_length)
-    latents = encoder(batch.tokens, mask) if batch.latents is None else batch.latents.float()
-    reencode = (lambda tokens: encoder(tokens, mask)) if spec.latent_masking == "reencode" else None
+    latents = targets(encoder, batch) if batch.latents is None else batch.latents.float()
+    reencode = partial(targets, encoder, batch) if spec.latent_masking == "reencode" else None
     return Clean(batch.tokens, batch.scored, mask, latents, reencode)
 
 

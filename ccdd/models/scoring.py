@@ -13,7 +13,7 @@ from ccdd.diffusion.process import Clean
 from ccdd.models.generate import padded
 
 if TYPE_CHECKING:
-    from ccdd.models.model import Model
+    from ccdd.models.base import Model
 
 
 class Continuation(NamedTuple):
@@ -79,7 +79,7 @@ def continuation_nats(
 def framed(model: "Model", context: list[int], wanted: list[int]) -> Continuation:
     """Between an outside model's special tokens."""
     framing = model.spec.framing
-    if model.chat is not None and context:  # the template has put its own
+    if model.chat is not None and context and not model.chat.is_plain:  # the template has put its own
         return Continuation(context, wanted, [])
     return Continuation(framing.prefix(bool(context)) + context, wanted, list(framing.after))
 
@@ -124,6 +124,8 @@ def text_parts(model: "Model", prompt: str, text: str) -> list[Continuation]:
             f"The tokenizer of {model.path} loses part of a text, such as its capitals or characters that it lacks. "
             "The score is of what remains, so do not compare it with another tokenizer's."
         )
+    if spec.layout == "chat":
+        wanted = [*wanted, spec.tokenizer.chat.end]
     if spec.fills_rows:
         wanted = wanted or [spec.tokenizer.eos_id]
         wanted += [spec.tokenizer.eos_id] * (-(len(context) + len(wanted)) % spec.seq_len)

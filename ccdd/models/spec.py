@@ -24,7 +24,7 @@ class ModelSpec:
     sampler: Sampler  # the recipe's own way to sample
     tokenizer: Tokenizer
     seq_len: int
-    layout: str  # how the training text was laid out: packed, rows or pairs; `open` for an outside model
+    layout: str  # how the training text was laid out: packed, rows, pairs or chat; `open` for an outside model
     encoder: dict[str, Any] | None  # an `Encoder.state()`
     framing: Framing = Framing()  # noqa: RUF009
 
@@ -41,7 +41,7 @@ class ModelSpec:
     @property
     def fills_rows(self) -> bool:
         """Whether each training text had a row of its own, filled with end tokens."""
-        return self.layout in ("rows", "pairs")
+        return self.layout in ("rows", "pairs", "chat")
 
     @property
     def needs_examples(self) -> bool:
@@ -60,6 +60,12 @@ class ModelSpec:
     @property
     def never_dropped_latent(self) -> bool:
         return self.is_joint and self.objective.p_drop == 0
+
+    def framing_of(self, layout: str) -> Framing:
+        """What goes around a row. A chat opens with a prompt, and a tokenizer's template writes its own tokens."""
+        if layout != "chat":
+            return self.framing
+        return self.framing._replace(start=()) if self.tokenizer.chat.is_plain else Framing()
 
     def state(self) -> dict[str, Any]:
         """Tensors and plain values."""

@@ -27,7 +27,8 @@ class SpelledCanvas(Canvas):
         return self.spelling.write_answer(self.prompt, pieces)
 
     def render(self, pieces: list[str]) -> str:
-        return f"{self.prompt}\n{self.spelling.write_answer(self.prompt, pieces)}"
+        answer = self.spelling.write_answer(self.prompt, pieces)
+        return answer if self.is_reply else f"{self.prompt}\n{answer}"
 
 
 def spelled_canvases(spelling: Spelling, prompts: Sequence[str]) -> list[Canvas]:

@@ -35,6 +35,8 @@ class Canvas:
     tokens: list[int]
     given: list[Given]
     closing: int | None = None  # once it is framed: how many special tokens follow the text
+    is_reply: bool = False  # it ends at its first end token, even under a model that packs documents
+    stop: str = ""  # and before this text, with which a model that was not trained on chats opens the next turn
 
     @property
     def given_end(self) -> int:
@@ -80,7 +82,8 @@ class Canvas:
         prefix = framing.prefix(self.tokens[0] != mask_id)
         given = [Given(start + len(prefix), end + len(prefix), text) for start, end, text in self.given]
         silent = [Given(0, len(prefix), "")] if prefix else []
-        return Canvas([*prefix, *self.tokens, *framing.after], silent + given, len(framing.after))
+        tokens = [*prefix, *self.tokens, *framing.after]
+        return replace(self, tokens=tokens, given=silent + given, closing=len(framing.after))
 
     @classmethod
     def from_template(cls, template: str, tokenizer: Tokenizer, window: int) -> "Canvas":
@@ -109,7 +112,7 @@ class Canvas:
     def trim(self, tokens: list[int], tokenizer: Tokenizer, layout: str) -> list[int]:
         """The tokens that were asked for. Unless the model packs documents, they stop at its first end token."""
         tokens = tokens[: len(self.tokens) - (self.closing or 0)]
-        return tokens if layout == "packed" else tokens[: self.first_end(tokens, tokenizer)]
+        return tokens if layout == "packed" and not self.is_reply else tokens[: self.first_end(tokens, tokenizer)]
 
     def answer(self, tokens: list[int], pieces: list[str], tokenizer: Tokenizer) -> str:
         """The text after the last given part, up to its first end token."""
@@ -122,4 +125,4 @@ class Canvas:
             written = "".join(pieces[cursor:start])
             text += (written.removeprefix(" ") if text.endswith(" ") else written) + words
             cursor = end
-        return text
+        return text.partition(self.stop)[0].rstrip() if self.stop else text

@@ -24,6 +24,7 @@ ADDED_KEYS: dict[str, Any] = {
     "data.max_bad_records": 100,
     "data.reading": 1,
     "data.spelling": "chars",
+    "data.chat": "auto",
     **{
         f"{section}.{option}": value
         for section in ("probe", "icl")

@@ -201,7 +201,7 @@ PAIRS = {"prompt_column": "q", "response_column": "a"}
         ("a.csv", "id,text\n1,fine\n2,hello, world\n", {}, "line 3 has 3 fields"),
         ("a.csv", 'id,text\n1,"open\n2,b\n', {}, "line 2 is not a valid row"),
         ("a.csv", 'id,text\n1,"open\n' + "2,b\n" * 50, {"max_record_bytes": 50}, "line 2.*never closed"),
-        ("a.csv", "q,a\nwhy,\n", PAIRS, "line 2 has a prompt but no response"),
+        ("a.csv", "q,a\nwhy,\n", PAIRS | {"reading": 2}, "line 2 has a prompt but no response"),
         ("a.tsv", 'text\n"a ""b"""\n', {}, "data.quotes=true"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', {}, "line 3 is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', {}, "line 2 has no column 'text'"),

@@ -1,5 +1,6 @@
 """From the rows of any table to records."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,10 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:20]) or "none"
 
 
+def picked(values: Sequence[Any], places: Sequence[int | None]) -> list[Any]:
+    return [None if place is None else values[place] for place in places]
+
+
 @dataclass(frozen=True)
 class Columns:
     """The column that holds a document, or the two that hold a prompt and its response."""
@@ -25,8 +30,17 @@ class Columns:
     names: dict[str, str]  # option to column
     max_record_bytes: int
 
-    def find(self, available: Sequence[str], place: str) -> list[int]:
-        """Where each is among `available`."""
+    @property
+    def takes_bare_text(self) -> bool:
+        """Whether a JSON string may stand for a record."""
+        return len(self.names) == 1
+
+    @property
+    def example(self) -> str:
+        return json.dumps(dict.fromkeys(self.names.values(), "..."), ensure_ascii=False)
+
+    def find(self, available: Sequence[str], place: str) -> Sequence[int | None]:
+        """Where each is among `available`. None stands for an optional column that is missing."""
         found = []
         for option, name in self.names.items():
             matches = matching(name, available)
@@ -41,7 +55,7 @@ class Columns:
     def record(self, values: Sequence[Any], place: str, number: int, anchor: Anchor) -> Record | BadRecord | None:
         """None for a blank row."""
         try:
-            texts = [value if type(value) is str else self._text(value, i, place) for i, value in enumerate(values)]
+            texts = [self._text(value, index, place) for index, value in enumerate(values)]
             whole = "".join(texts)
             if not whole.strip():
                 return None
@@ -65,8 +79,9 @@ class Columns:
     def _text(self, value: Any, index: int, place: str) -> str:
         if value is None:
             return ""
-        if type(value) is not int:
+        if type(value) not in (str, int):
             option, name = list(self.names.items())[index]
             cause = f"{place}: column {name!r} holds a {type(value).__name__}, not text. Put the text there."
-            raise ReadError(cause, **{option: " to a text column"})
+            chats = {"chat": "=true if it is a list of messages"} if type(value) is list and option == "column" else {}
+            raise ReadError(cause, **{option: " to a text column"}, **chats)
         return str(value)

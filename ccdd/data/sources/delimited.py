@@ -2,13 +2,13 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice
 
 from ccdd.data.corpus import Anchor, Record
-from ccdd.data.sources.columns import Columns, matching
+from ccdd.data.sources.columns import Columns, matching, picked
 from ccdd.data.sources.errors import BadRecord, ReadError
 from ccdd.data.sources.lines import Lines
 
@@ -59,8 +59,9 @@ def _require_one_delimiter(lines: Lines, usual: str) -> None:
         )
 
 
-def _may_be_quoted(row: list[str], values: list[str], first_row: bool, released: bool) -> bool:
+def _may_be_quoted(row: list[str], fields: list[str | None], first_row: bool, released: bool) -> bool:
     """Whether a spreadsheet or pandas would have written this row of a file whose quotes are taken as text."""
+    values = [field for field in fields if field is not None]
     opened = [value.replace('""', "") for value in values if value.startswith('"')]
     spans_lines = len(row) == 1 and any(value.count('"') == 1 for value in opened)  # else the widths would differ
     all_enclosed = first_row and any(value.count('"') == 2 and value.endswith('"') for value in opened)
@@ -151,7 +152,7 @@ def read_delimited(lines: Lines, columns: Columns, start: Anchor, dialect: Diale
             advice = {"delimiter": " to the character between fields"} | ({} if quoted else {"quotes": "=true"})
             yield BadRecord(ReadError(cause, **advice), number)
         else:
-            values = [row[index] for index in wanted]
+            values = picked(row, wanted)
             if inside_quotes or (quotes is None and not quoted and _may_be_quoted(row, values, row is top, released)):
                 inside_quotes ^= len(row) == 1 and row[0].count('"') % 2 == 1  # a skipped field takes all its lines
                 cause = f"{place} has a field in quotes, which may or may not be text. Save the table as CSV."
@@ -161,7 +162,7 @@ def read_delimited(lines: Lines, columns: Columns, start: Anchor, dialect: Diale
         anchor = anchor if inside_quotes else lines.anchor(number + 1)
 
 
-def _wanted(top: list[str], columns: Columns, lines: Lines, header: bool) -> list[int]:
+def _wanted(top: list[str], columns: Columns, lines: Lines, header: bool) -> Sequence[int | None]:
     try:
         return columns.find(top if header else [str(number + 1) for number in range(len(top))], str(lines.path))
     except ReadError as error:

@@ -17,8 +17,10 @@ from typing import Any
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint, write_text
-from ccdd.data.caching import file_digest, locked, read_json
+from ccdd.data.caching import file_digest, locked, read_json, remember
 from ccdd.data.corpus import Anchor, Record, SplitName
+from ccdd.data.sources.chats import column_names
+from ccdd.data.sources.columns import Columns, picked
 from ccdd.data.sources.errors import BadRecord
 from ccdd.data.sources.readers import read_parquet
 from ccdd.data.sources.shards import Shard, ShardedSource
@@ -62,16 +64,30 @@ class HubSource(ShardedSource):
         return f"{self.name}{config}{revision}, split {self._split_name(split)}"
 
     def given_shards(self, split: SplitName, cache: Path) -> list[Shard]:
+        return self._shards(split, cache, self.columns)
+
+    def column_names(self, cache: Path) -> list[str]:
+        """Kept in the cache, for a node without a connection."""
+
+        def first_shard(columns: Columns) -> Shard:
+            return self._shards("valid", cache, columns)[0]
+
+        def read() -> list[str]:
+            return column_names(lambda columns: first_shard(columns).reader(Anchor()), self.max_record_bytes)
+
+        return remember(cache / "columns", first_shard(self.columns).identity(quick=True), read)
+
+    def _shards(self, split: SplitName, cache: Path, columns: Columns) -> list[Shard]:
         name = self._split_name(split)
         listing = self._listing(split, cache)
         files = listing["files"]
         if listing["parts"] is None:
             return [
-                Shard(partial(self._identify, [file], None, cache), partial(self._read_parquet, file[0]))
+                Shard(partial(self._identify, [file], None, cache), partial(self._read_parquet, columns, file[0]))
                 for file in files
             ]
         return [
-            Shard(partial(self._identify, files, part, cache), partial(self._read_part, name, part))
+            Shard(partial(self._identify, files, part, cache), partial(self._read_part, columns, name, part))
             for part in range(listing["parts"])
         ]
 
@@ -140,20 +156,19 @@ class HubSource(ShardedSource):
     def _is_of_commit(self, listing: Listing | None) -> bool:
         return listing is not None and (self.commit is None or any(self.commit in file[1] for file in listing["files"]))
 
-    def _read_parquet(self, url: str, start: Anchor) -> Iterator[Record | BadRecord]:
+    def _read_parquet(self, columns: Columns, url: str, start: Anchor) -> Iterator[Record | BadRecord]:
         """Read directly, because a row group is a place to resume from."""
         from datasets.utils.file_utils import xopen  # adds the user's token, and retries
 
         with self._reading(url), xopen(url, "rb") as file:
-            yield from read_parquet(file, url, self.columns, start)
+            yield from read_parquet(file, url, columns, start)
 
-    def _read_part(self, split: str, part: int, start: Anchor) -> Iterator[Record | BadRecord]:
+    def _read_part(self, columns: Columns, split: str, part: int, start: Anchor) -> Iterator[Record | BadRecord]:
         """Any other format. Its only anchor is the start of the part."""
         where = f"{self.name}, split {split}, part {part + 1}"
         with self._reading(where):
             rows = self._builder.as_streaming_dataset(split)
             for number, row in enumerate(rows.shard(rows.num_shards, part)):
-                values = list(row.values())
-                chosen = [values[index] for index in self.columns.find(list(row), where)]
-                if record := self.columns.record(chosen, f"{where}, row {number + 1}", number, start):
+                chosen = picked(list(row.values()), columns.find(list(row), where))
+                if record := columns.record(chosen, f"{where}, row {number + 1}", number, start):
                     yield record

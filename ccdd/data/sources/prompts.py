@@ -17,7 +17,7 @@ MAX_BYTES = 2**28  # of a prompt, or of a file that is one JSON list
 class _PromptColumn(Columns):
     """The first of `NAMES` that a table has, with its text as written."""
 
-    def find(self, available: Sequence[str], place: str) -> list[int]:
+    def find(self, available: Sequence[str], place: str) -> Sequence[int | None]:
         present = [name for name in NAMES if matching(name, available)]
         if not present:
             raise ReadError(f"{place} has no column 'prompt'. It has: {listed(available)}. Give one of them that name.")

@@ -13,7 +13,7 @@ from typing import IO, Any, Literal
 
 from ccdd.common.errors import first_line
 from ccdd.data.corpus import Anchor, Record
-from ccdd.data.sources.columns import Columns
+from ccdd.data.sources.columns import Columns, picked
 from ccdd.data.sources.delimited import AS_TYPED, Dialect, read_delimited
 from ccdd.data.sources.errors import BadRecord, DamagedFile, ReadError, too_long, unreadable
 from ccdd.data.sources.lines import COMPRESSED, Lines, open_bytes, open_lines
@@ -42,11 +42,11 @@ class FileOptions:
     delimiter: str | None = None
     quotes: bool | None = None
     header: bool = True
-    reading: int = 2  # the version of the reading rules
+    reading: int = 3  # the version of the reading rules
 
     def identity(self) -> dict[str, Any]:
         """Names the version of the rules only where it can matter, so that other files keep their caches."""
-        values = asdict(self)
+        values = asdict(self) | {"reading": min(self.reading, 2)}  # version 3 shows in the columns
         matters = self.encoding != "utf-8" or self.format == "tsv" or not self.header
         if self.reading == 1 or not matters:
             del values["reading"]
@@ -180,17 +180,15 @@ def _parse(text: str, lines: Lines, first: int) -> Any:
 
 
 def _json_record(item: Any, columns: Columns, place: str, number: int, anchor: Anchor) -> Record | BadRecord | None:
-    if isinstance(item, str) and len(columns.names) == 1:
+    if isinstance(item, str) and columns.takes_bare_text:
         return columns.record([item], place, number, anchor)
     try:
         if not isinstance(item, dict):
-            shape = json.dumps(dict.fromkeys(columns.names.values(), "..."), ensure_ascii=False)
-            raise ReadError(f"{place} is not a JSON object. Write each record like {shape}.")
+            raise ReadError(f"{place} is not a JSON object. Write each record like {columns.example}.")
         wanted = columns.find(list(item), place)
     except ReadError as error:
         return BadRecord(error, number)
-    values = list(item.values())
-    return columns.record([values[index] for index in wanted], place, number, anchor)
+    return columns.record(picked(list(item.values()), wanted), place, number, anchor)
 
 
 def _parquet_file(path: Path, columns: Columns, start: Anchor) -> Iterator[Record | BadRecord]:
@@ -217,7 +215,8 @@ def read_parquet(file: IO[bytes], name: str, columns: Columns, start: Anchor) ->
     try:
         table = parquet.ParquetFile(file, buffer_size=PARQUET_BATCH_BYTES, pre_buffer=False)
         names = table.schema_arrow.names
-        wanted = [names[index] for index in columns.find(names, name)]
+        chosen = picked(names, columns.find(names, name))
+        wanted = [column for column in chosen if column is not None]
         number = start.number
         for group in range(start.offset, table.num_row_groups):
             anchor, layout = Anchor(group, 0, number), table.metadata.row_group(group)
@@ -232,7 +231,8 @@ def read_parquet(file: IO[bytes], name: str, columns: Columns, start: Anchor) ->
                 continue
             rows = max(1, min(1024, PARQUET_BATCH_BYTES // max(1, mean)))
             for batch in table.iter_batches(rows, [group], list(dict.fromkeys(wanted)), use_threads=False):
-                for values in zip(*(batch.column(column).to_pylist() for column in wanted), strict=True):
+                cells = ([None] * len(batch) if name is None else batch.column(name).to_pylist() for name in chosen)
+                for values in zip(*cells, strict=True):
                     if record := columns.record(values, f"{name}, row {number + 1}", number, anchor):
                         yield record
                     number += 1

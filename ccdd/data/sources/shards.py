@@ -11,16 +11,18 @@ from math import ceil
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ccdd.common.errors import require
+from ccdd.common.errors import UserError, require
 from ccdd.common.storage import fingerprint
 from ccdd.data.caching import remember, watching_files
 from ccdd.data.corpus import Amount, Anchor, Corpus, Count, Layout, Record, Source, SplitName
 from ccdd.data.sources.bad_records import SkippedRecords, refuse
-from ccdd.data.sources.columns import Columns
-from ccdd.data.sources.errors import BadRecord, ReadError
+from ccdd.data.sources.chats import ChatColumns, PairColumns, holds_chats
+from ccdd.data.sources.columns import Columns, matching
+from ccdd.data.sources.errors import BadRecord, ReadError, warn_once
 
 MOST_HELD_OUT = 10_000_000  # characters, when data.holdout is a share
 SHORT_DOCUMENT = 1_000  # characters
+NOT_STREAMED = "Chats and prompt and response pairs cannot be streamed. Set data.streaming=false."
 
 
 class Cut(NamedTuple):
@@ -63,12 +65,22 @@ def _length(record: Record) -> int:
     return len(record.text) + len(record.prompt or "")
 
 
+def _with_text(shard: Shard) -> Iterator[Record]:
+    """Without the chats whose replies are all empty, which give no row."""
+    return (record for record in shard.read() if record.chat is None or record.text.strip())
+
+
 def _measure(shard: Shard) -> dict[str, int]:
     documents = characters = 0
-    for record in shard.read():
+    for record in _with_text(shard):
         documents += 1
         characters += _length(record)
     return {"documents": documents, "characters": characters}
+
+
+def _size(shard: Shard, cache: Path) -> dict[str, int]:
+    with watching_files():
+        return remember(cache / "holdout", shard.identity(), partial(_measure, shard))
 
 
 def _bad_records(shard: Shard) -> list[str]:
@@ -84,13 +96,13 @@ def _bad_records(shard: Shard) -> list[str]:
 
 
 def _cut_at_document(shard: Shard, kept: int) -> Cut:
-    record = next(islice(shard.read(), kept, None))
+    record = next(islice(_with_text(shard), kept, None))
     return Cut(record.number, 0, record.anchor)
 
 
 def _cut_at_character(shard: Shard, kept: int, held: int, opens_corpus: bool) -> Cut:
     """Before the document that holds character `kept`, or inside it if giving it up whole would cost too much."""
-    records = shard.read()
+    records = _with_text(shard)
     record = next(records)
     while kept >= _length(record):
         kept -= _length(record)
@@ -117,8 +129,7 @@ def hold_out(shards: list[Shard], amount: float, description: str, cache: Path) 
     total = 0
     while len(sizes) < len(shards) and total < enough:
         shard = shards[-1 - len(sizes)]
-        with watching_files():
-            sizes.append(remember(cache / "holdout", shard.identity(), partial(_measure, shard))[unit])
+        sizes.append(_size(shard, cache)[unit])
         total += sizes[-1]
     require(total, f"There is no text in {description}: it is empty. Give training data that holds text.")
     held = int(amount) if amount >= 1 else min(ceil(round(amount * total, 6)), MOST_HELD_OUT)
@@ -145,6 +156,10 @@ def hold_out(shards: list[Shard], amount: float, description: str, cache: Path) 
     return [*shards[:place], replace(shard, before=cut)], [replace(shard, after=cut), *shards[place + 1 :]]
 
 
+def _is_one_chat(shards: list[Shard], cache: Path) -> bool:
+    return len(shards) == 1 and _size(shards[0], cache)["documents"] == 1
+
+
 @dataclass
 class ShardedSource(Source):
     """The options that the user's files and hub data sets share."""
@@ -160,15 +175,19 @@ class ShardedSource(Source):
     streaming: bool = False
     lanes: Count = 16
     streaming_valid_documents: Count = 1_000_000
+    chat: bool | Literal["auto"] = "auto"
+    reading: Literal[1, 2, 3] = 3
 
     def __post_init__(self) -> None:
+        self._is_chat = self.chat is True  # under auto, `shards` settles it
+        self._settled = self.chat != "auto" or self.reading < 3 or self.prompt_column is not None
         require(
             (self.prompt_column is None) == (self.response_column is None),
             "Pairs need both data.prompt_column and data.response_column. Set both, or neither.",
         )
         require(
             not self.streaming or self.layout == "packed",
-            "Prompt and response pairs cannot be streamed. Set data.streaming=false.",
+            NOT_STREAMED,
         )
         require(
             self.holdout < 1 or self.holdout == int(self.holdout),
@@ -179,14 +198,32 @@ class ShardedSource(Source):
 
     @property
     def layout(self) -> Layout:
-        return "packed" if self.prompt_column is None else "pairs"
+        return "chat" if self._is_chat else "packed" if self.prompt_column is None else "pairs"
 
-    @cached_property
+    @property
     def columns(self) -> Columns:
-        if self.prompt_column is None or self.response_column is None:
-            return Columns({"column": self.column or "text"}, self.max_record_bytes)
-        names = {"prompt_column": self.prompt_column, "response_column": self.response_column}
-        return Columns(names, self.max_record_bytes)
+        if self.prompt_column is not None and self.response_column is not None:
+            names = {"prompt_column": self.prompt_column, "response_column": self.response_column}
+            kind = ChatColumns if self._is_chat else PairColumns if self.reading >= 3 else Columns
+            return kind(names, self.max_record_bytes)
+        column = self.column or "text"
+        if self._is_chat:
+            return ChatColumns({} if column == "text" else {"column": column}, self.max_record_bytes)
+        return Columns({"column": column}, self.max_record_bytes)
+
+    def _settle_chat(self, cache: Path) -> None:
+        """`chat=auto` goes by the names of the columns, and a table with a `text` column stays text."""
+        self._settled, column = True, self.column or "text"
+        if column != "text":
+            return
+        try:
+            names = self.column_names(cache)
+        except UserError:  # it is reported when the text is read in earnest
+            return
+        if holds_chats(names) and matching("text", names):
+            warn_once("The data has both chats and a 'text' column, which is read. data.chat=true reads the chats.")
+        else:
+            self._is_chat = holds_chats(names)
 
     @cached_property
     def skipped(self) -> SkippedRecords:
@@ -194,7 +231,7 @@ class ShardedSource(Source):
 
     @property
     def skips_overlong(self) -> bool:
-        return self.layout == "pairs" and self.overlong == "skip"
+        return self.layout != "packed" and self.overlong == "skip"
 
     @property
     @abstractmethod
@@ -208,11 +245,21 @@ class ShardedSource(Source):
     def given_shards(self, split: SplitName, cache: Path) -> list[Shard]:
         """The files that the settings name for a split, before anything is held out."""
 
+    def column_names(self, cache: Path) -> list[str]:
+        """Those of the first record."""
+        return []
+
     def shards(self, split: SplitName, cache: Path) -> list[Shard]:
+        if not self._settled:
+            self._settle_chat(cache)
+            require(not (self.streaming and self._is_chat), NOT_STREAMED)
         given = self.given_shards(split if self.has_validation else "train", cache)
         if self.bad_records == "skip":
             given = [replace(shard, on_bad_record=self.skipped.skip) for shard in given]
         if self.has_validation:
+            return given
+        if self._is_chat and _is_one_chat(given, cache):
+            warn_once(f"{self.describe('train')} holds one chat, so validation scores the training text.")
             return given
         train, valid = hold_out(given, self.holdout, self.describe("train"), cache)
         return train if split == "train" else valid
@@ -222,6 +269,8 @@ class ShardedSource(Source):
         limit = self.streaming_valid_documents if self.streaming and split == "valid" else None
         quick = self.streaming and split == "train"
         notes: dict[str, Any] = {"holdout": None if self.has_validation else self.holdout}
+        if self.layout == "chat" or (self.layout == "pairs" and self.reading >= 3):
+            notes["prompts_apart"] = True
         if limit is not None:
             notes["document_limit"] = limit
         description = self.describe(split if self.has_validation else "train")

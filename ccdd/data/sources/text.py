@@ -12,6 +12,7 @@ from ccdd.common.errors import UserError, require
 from ccdd.common.registry import register
 from ccdd.data.caching import file_digest
 from ccdd.data.corpus import Anchor, SplitName
+from ccdd.data.sources.chats import column_names
 from ccdd.data.sources.columns import Columns, listed
 from ccdd.data.sources.errors import warn_once
 from ccdd.data.sources.files import absolute, find_files, folder_files, named
@@ -35,7 +36,7 @@ class _NotingColumns(Columns):
 
     others: list[str] = field(default_factory=list)
 
-    def find(self, available: Sequence[str], place: str) -> list[int]:
+    def find(self, available: Sequence[str], place: str) -> Sequence[int | None]:
         wanted = super().find(available, place)
         self.others[:] = [name for index, name in enumerate(available) if index not in wanted]
         return wanted
@@ -65,7 +66,6 @@ class TextSource(ShardedSource):
     delimiter: str | None = None
     quotes: bool | None = None
     header: bool = True
-    reading: Literal[1, 2] = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -97,6 +97,18 @@ class TextSource(ShardedSource):
             for file, chosen in zip(files, options, strict=True)
         ]
 
+    def column_names(self, cache: Path) -> list[str]:
+        split = "train" if self.valid is None else "valid"  # which every command reads
+        for file in find_files(_listed(getattr(self, split)), f"data.{split}", self.reading):
+            if (options := self._options(file)).format != "txt" and (names := self._names_in(file, options)):
+                return names
+        return []
+
+    def _names_in(self, file: Path, options: FileOptions) -> list[str]:
+        return column_names(
+            lambda columns: read_file(file, replace(options, columns=columns), Anchor()), self.max_record_bytes
+        )
+
     def _options(self, file: Path) -> FileOptions:
         return FileOptions(
             format=self.format or format_of(file.name),
@@ -122,7 +134,7 @@ class TextSource(ShardedSource):
                 "To leave them out, name the tables with a glob."
             )
         for file in tables:
-            if file not in self._inspected:
+            if file not in self._inspected and self.layout != "chat":
                 self._inspected.add(file)
                 _warn_if_blank(file, files[file])
 
@@ -130,6 +142,11 @@ class TextSource(ShardedSource):
         """A table under an unknown suffix must not be read as plain text while its column goes unnoticed."""
         if not plain or (self.layout == "packed" and self.column is None):
             return
+        require(
+            self.layout != "chat",
+            f"{plain[0]} is read as plain text, which holds no chats. Leave it out, "
+            "or name its format with data.format=jsonl, csv, tsv or parquet.",
+        )
         named = [Path(pattern) for pattern in _listed(self.train) + _listed(self.valid)]
         names = [file.name for path in named for file in (folder_files(path) if path.is_dir() else [path])]
         require(

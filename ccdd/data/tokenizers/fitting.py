@@ -7,6 +7,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from ccdd.common.errors import require
 from ccdd.data.corpus import Record
+from ccdd.data.tokenizers.chat import PLAIN_HEADINGS
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 FITTING_CHARACTERS = 10_000_000
@@ -23,7 +24,7 @@ def fitting_texts(records: Iterable[Record], description: str, limit: int | None
     """The first `limit` characters, in short parts."""
     size = 0
     for record in records:
-        for text in (record.prompt or "", record.text):
+        for text in (record.prompt or "", record.text, *(PLAIN_HEADINGS if record.chat else ())):
             for start in range(0, len(text), PART):
                 part = text[start : start + PART]
                 yield part

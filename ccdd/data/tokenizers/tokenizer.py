@@ -11,6 +11,7 @@ import tokenizers
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.registry import lookup
 from ccdd.common.storage import fingerprint
+from ccdd.data.tokenizers.chat import PLAIN, Chat, Template, template_of
 
 
 def load_transformers_tokenizer(name: str, revision: str | None, fix: str, kind: str = "AutoTokenizer") -> Any:
@@ -33,6 +34,7 @@ class Tokenizer:
 
     A mask or end-of-text id that is not given is appended to the vocabulary, in that order. `reserved` lists further
     special ids. A `closed` tokenizer has one token for each character, and refuses every other character.
+    Without a chat `template` it has our plain one.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Tokenizer:
         unk_id: int | None = None,
         reserved: Iterable[int] = (),
         closed: bool = False,
+        template: Template | None = None,
     ) -> None:
         spec = json.loads(backend.to_str())
         spec.update(truncation=None, padding=None, post_processor=None)
@@ -56,6 +59,7 @@ class Tokenizer:
         self._backend = backend
         self._vocabulary = backend.get_vocab(with_added_tokens=True)
         self._closed = closed
+        self.template = template or PLAIN
         decoder = spec["decoder"] or {}
         self._continuation = decoder["prefix"] if decoder.get("type") == "WordPiece" else ""
 
@@ -94,6 +98,7 @@ class Tokenizer:
             pad_id=loaded.pad_token_id,
             unk_id=loaded.unk_token_id,
             reserved=loaded.all_special_ids,
+            template=template_of(loaded),
         )
 
     def state(self) -> dict[str, Any]:
@@ -107,6 +112,7 @@ class Tokenizer:
             "unk_id": self.unk_id,
             "reserved": sorted(self._reserved),
             "closed": self._closed,
+            "template": self.template,
         }
 
     @classmethod
@@ -125,7 +131,33 @@ class Tokenizer:
     @cached_property
     def rules_fingerprint(self) -> str:
         """Equal for two tokenizers that also normalize and split a text in the same way."""
-        return fingerprint({**self.state(), "name": None})
+        return fingerprint({key: value for key, value in self.state().items() if key != "template"} | {"name": None})
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self, self.template)
+
+    def stop_at_end_of_turn(self) -> None:
+        self.ends = tuple(dict.fromkeys([*self.ends, self.chat.end]))
+
+    def can_spell(self, text: str) -> bool:
+        return set(text) <= self._vocabulary.keys() if self._closed else self.unk_id not in self.encode(text)
+
+    @property
+    def special_tokens(self) -> dict[str, int]:
+        """The spelling of each that has one, and its id."""
+        return {token: number for token, number in self._vocabulary.items() if number in self._reserved}
+
+    def is_special(self, token: int) -> bool:
+        return token in self._reserved
+
+    def encode_special(self, text: str) -> list[int]:
+        """For a chat template's output alone, since it does find special tokens."""
+        return self._finder.encode(text, add_special_tokens=False).ids
+
+    @cached_property
+    def _finder(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self._spec)
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].ids
@@ -191,11 +223,7 @@ class Tokenizer:
     def _encoder(self) -> tokenizers.Tokenizer:
         """The backend with its special tokens renamed to strings that no text holds. Every id stays as it is."""
         spec = json.loads(self._spec)
-        hidden = {
-            token: f"\U0010fffe{fingerprint(token)}\U0010ffff"
-            for token, number in self._vocabulary.items()
-            if number in self._reserved
-        }
+        hidden = {token: f"\U0010fffe{fingerprint(token)}\U0010ffff" for token in self.special_tokens}
         for added in spec["added_tokens"]:
             if added["content"] in hidden:
                 added.update(content=hidden[added["content"]], special=True, normalized=False)
