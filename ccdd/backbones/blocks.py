@@ -5,7 +5,7 @@ keys and values therefore never change, and can be cached. To score all blocks i
 first half is the clean copy, and its second half the noisy one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ccdd.diffusion.denoiser import Cache, Denoised, Inputs, Routing
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # (query, key, value, mask) → mixed values
 
 
 class BlockPattern(NamedTuple):
@@ -23,29 +25,51 @@ class BlockPattern(NamedTuple):
     doubled: bool  # the first half of the batch is the clean copy of the second
     real: Tensor | None  # [B, L] bool: false at batch padding
     cache: Cache | None
+    lead: int = 0  # start tokens, which stand before the first block and count in `length`
+    causal: bool = False  # a clean token sees no later one, even in its own block
 
     @classmethod
     def of(cls, inputs: Inputs, block_length: int) -> "BlockPattern":
         return cls(block_length, inputs.tokens.shape[1], inputs.clean is not None, inputs.attention_mask, inputs.cache)
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Each is [B, heads, streams × L, head size]."""
-        streams = query.shape[2] // self.length
-        block = (torch.arange(self.length, device=query.device) // self.block_length).repeat(streams)
+    def _places(self, device: torch.device) -> Tensor:
+        return torch.arange(-self.lead, self.length - self.lead, device=device)
+
+    def attend(
+        self,
+        layer: object,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kernel: Kernel = F.scaled_dot_product_attention,
+        window: int | None = None,
+    ) -> Tensor:
+        """Each is [B, heads, streams × L, head size]. In one stream, a query may see only keys nearer than `window`."""
+        streams, count = query.shape[2] // self.length, key.shape[2]
+        if self.cache is not None:
+            key, value = self.cache.extended(layer, key, value)
+        noisy = self.cache is not None and self.cache.borrowed
+        if noisy and self.length <= self.block_length and self.real is None and not (self.lead or window):
+            return kernel(query, key, value, None)
+        place = self._places(query.device).repeat(streams)
+        block, behind = place.where(place < 0, place // self.block_length), place[:, None] - place
         earlier, own = (block[:, None] > block)[None, None], (block[:, None] == block)[None, None]
         if self.real is not None:  # padding comes last, so no real position has any in an earlier block
-            own = own & self.real[: len(query) // (1 + self.doubled)].repeat(1, streams)[:, None, None]
+            real = self.real[: len(query) // (1 + self.doubled)].repeat(1, streams)
+            own = own & (real[:, None, None] | (behind == 0))
+        if window:
+            earlier, own = earlier & (behind < window), own & (behind.abs() < window)
+        mask = earlier | (own & (behind >= 0) if self.causal and not noisy else own)
         if self.doubled:
             (query, noisy_query), (key, noisy_key), (value, noisy_value) = query.chunk(2), key.chunk(2), value.chunk(2)
             both = torch.cat([key, noisy_key], 2), torch.cat([value, noisy_value], 2)
-            noisy = F.scaled_dot_product_attention(noisy_query, *both, torch.cat([earlier.expand_as(own), own], -1))
-            return torch.cat([F.scaled_dot_product_attention(query, key, value, earlier | own), noisy])
-        if self.cache is not None:
-            key, value = self.cache.extended(layer, key, value)
-        if self.length <= self.block_length and self.real is None:
-            return F.scaled_dot_product_attention(query, key, value)
-        mask = F.pad(earlier | own, (key.shape[2] - query.shape[2], 0), value=True)
-        return F.scaled_dot_product_attention(query, key, value, mask)
+            mixed = kernel(noisy_query, *both, torch.cat([earlier.expand_as(own), own], -1))
+            return torch.cat([kernel(query, key, value, mask), mixed])
+        stored = key.shape[2] - count
+        mask = F.pad(mask, (stored, 0), value=True)
+        if window:
+            mask = mask.triu(stored - window + 1)
+        return kernel(query, key, value, mask)
 
     def neighbours(self, layer: object, states: Tensor, reach: int) -> Iterator[Tensor]:
         """What stands `-reach` to `reach` places from each of `states` [B, ..., L, D]. A later block reads as 0."""
@@ -54,7 +78,7 @@ class BlockPattern(NamedTuple):
             if layer in self.cache.recent:
                 window[..., :reach, :] = self.cache.recent[layer]
             self.cache.recent[layer] = window[..., self.length : self.length + reach, :]
-        place = torch.arange(self.length, device=states.device)[:, None] % self.block_length
+        place = self._places(states.device)[:, None] % self.block_length
         for offset in range(-reach, reach + 1):
             near = window[..., reach + offset : reach + offset + self.length, :]
             if offset > 0:

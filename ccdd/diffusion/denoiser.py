@@ -23,6 +23,7 @@ class Cache:
     recent: dict[object, Tensor] = field(default_factory=dict)  # causal: each convolution's last inputs
     states: Tensor | None = None  # looped: [B, L, D] after the last loop
     outside: Any = None  # an outside causal model's own cache
+    borrowed: bool = False  # blocks: it serves one pass over a noisy block, and is then dropped
 
     def extended(self, layer: object, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Appends to a layer's keys and values [B, heads, L, head size], and returns all of them."""
@@ -34,7 +35,8 @@ class Cache:
     def of_rows(self, rows: Tensor) -> "Cache":
         """A block model's cache for some of its sequences. A pass that extends it leaves this one as it is."""
         attended = {layer: (keys[rows], values[rows]) for layer, (keys, values) in self.attended.items()}
-        return Cache(self.length, attended, {layer: inputs[rows] for layer, inputs in self.recent.items()})
+        recent = {layer: inputs[rows] for layer, inputs in self.recent.items()}
+        return Cache(self.length, attended, recent, borrowed=True)
 
     def repeated(self, rows: int) -> "Cache":
         """A causal cache of one sequence, as the start of `rows` sequences."""

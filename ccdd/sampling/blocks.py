@@ -31,7 +31,7 @@ def _stored(model: Denoiser, tokens: Tensor, cache: Cache) -> Cache:
 
 
 def _recomputed(model: Denoiser, tokens: Tensor, rows: Tensor) -> Cache:
-    return _stored(model, tokens[rows], Cache())
+    return replace(_stored(model, tokens[rows], Cache()), borrowed=True)
 
 
 @torch.no_grad()

@@ -35,7 +35,13 @@ def test_fine_tuning_keeps_the_blocks_unless_it_is_told_otherwise(blocks):
 
 @pytest.mark.parametrize(
     ("option", "cause"),
-    [("model=ar", "does not diffuse"), ("seq_len=3", "Lower block_length"), ("probe.every=2", "whole answers")],
+    [
+        ("model=ar", "does not diffuse"),
+        ("seq_len=3", "Lower block_length"),
+        ("probe.every=2", "whole answers"),
+        ("loss.name=jumps", "loss.name=jumps works on whole rows"),
+        ("loss.name=rollout", "loss.name=rollout works on whole rows"),
+    ],
 )
 def test_what_cannot_work_in_blocks_is_refused(option, cause, tmp_path, capsys):
     assert cause in runs.refusal(capsys, runs.train_arguments(tmp_path, "block_length=4", option))
