@@ -15,11 +15,8 @@ class Dense(nn.Module):
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
-        self.backbone, self.latent_dim, self.self_conditioning = (
-            backbone,
-            backbone.latent_dim,
-            backbone.self_conditioning,
-        )
+        self.backbone, self.jumps = backbone, backbone.jumps
+        self.latent_dim, self.self_conditioning = backbone.latent_dim, backbone.self_conditioning
 
     @property
     def head(self) -> "Dense":

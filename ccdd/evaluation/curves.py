@@ -42,10 +42,11 @@ def evaluate(job: Job, settings: CurvesSettings) -> list[Run]:
         )
         setups.add((stored["data_key"], stored["valid_key"], config["batch_size"], config["validation"]["limit"]))
         noises.add(stored.get("resolved", {}).get("validation_seed", config["seed"]))  # format 1 used the latter
-        if spec.is_joint:
+        leaks = spec.is_joint and not spec.architecture.jumps  # a jumping model is scored without its latent
+        if leaks:
             protocols.add((config["validation"]["p_r"], spec.latent_masking))
         # Without a latent there is nothing to leak, and the paper's protocol is the bound.
-        columns = {measure: f"val/{measure if spec.is_joint else 'ppl_bound'}" for measure in MEASURES}
+        columns = {measure: f"val/{measure if leaks else 'ppl_bound'}" for measure in MEASURES}
         curves = {
             key: dict(zip(("steps", "values"), series(history, column), strict=True)) for key, column in columns.items()
         }

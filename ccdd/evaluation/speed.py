@@ -125,7 +125,8 @@ class _Bench:
         run["encoder_timed"] = False
         for name, measure in (("sample", self.sample), ("train", self.train)):
             run[f"{name}_speedup"] = None
-            for dense in (False, True)[: 1 + self.settings.baseline]:
+            has_baseline = name == "sample" or not self.spec.objective.jumps  # that loss needs its own head
+            for dense in (False, True)[: 1 + (self.settings.baseline and has_baseline)]:
                 gc.collect()
                 try:
                     found = measure(dense)

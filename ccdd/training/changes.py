@@ -80,6 +80,8 @@ def check_resume(old: dict[str, Any], new: dict[str, Any], where: str, same_text
         refused["data"] = "  the training text, or its tokens, are not the same"
         refused["data"] += " (if the hub has moved on, set data.revision)" if new["data"]["kind"] == "hub" else ""
     tunable = all(within(key, TUNABLE) and key not in OPTIMIZER_KIND for key in refused)
+    if "loss.name" in refused and "jumps" in ((ADDED_KEYS | flatten(old))["loss.name"], new["loss"]["name"]):
+        tunable = False  # a jumping network has weights of its own
     fix = "pass allow_changes=true to go on with these" if tunable else "repeat its settings to resume it"
     require(
         not refused or (tunable and new["allow_changes"]),

@@ -35,7 +35,7 @@ def assert_same_run(first, second):
     assert rows[0]["train/grad_norm"] > 0.1
 
 
-@pytest.mark.parametrize("model", ["mdlm", "mdit", f"mmdit {MODERN}", "moedit"])
+@pytest.mark.parametrize("model", ["mdlm", "mdit", f"mmdit {MODERN} loss.name=jumps", "moedit"])
 def test_two_processes_equal_one_with_accumulation(tmp_path, corpus, model):
     options = (*corpus, *EXACT, *f"model={model}".split(), "batch_size=7", "validation.limit=null", "seq_len=10")
     one = train(tmp_path / "one", *options, "micro_batch_size=2")
@@ -43,7 +43,7 @@ def test_two_processes_equal_one_with_accumulation(tmp_path, corpus, model):
     assert_same_run(one, tmp_path / "two")
 
 
-@pytest.mark.parametrize("model", ["mmdit", f"moedit {MODERN}"])
+@pytest.mark.parametrize("model", ["mmdit loss.name=jumps", f"moedit {MODERN} loss.name=rollout model.memory=true"])
 def test_sharded_training_equals_one_process_and_resumes_as_either(tmp_path, model):
     options = (*EXACT, *f"model={model}".split(), "micro_batch_size=2", "validate_every=2")
     sharded, moved = ("trainer.strategy=fsdp", "trainer.activation_checkpointing=true"), tmp_path / "moved"

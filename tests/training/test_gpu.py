@@ -16,15 +16,24 @@ pytestmark = pytest.mark.gpu
 CUDA = ("trainer.accelerator=cuda", "trainer.devices=1")
 EXACT = ("model.dropout=0", "optimizer.eps=1e-5", "trainer.precision=32-true", "trainer.compile=false")
 
+OBJECTIVES = ["mdit layers=modern loss.name=jumps", "mdit layers=modern loss.name=rollout model.memory=true"]
+
 
 def test_noise_is_the_same_as_on_the_cpu():
     on_cpu, on_gpu = (Noise(torch.arange(4, device=device), (1,)).uniform("a", 99) for device in ("cpu", "cuda"))
     assert torch.equal(on_cpu, on_gpu.cpu())
 
 
-@pytest.mark.parametrize("model", ["mdlm", "mdit", "mmdit", "moedit", "gidd"])
+@pytest.mark.parametrize("model", ["mdlm", "mdit", "mmdit", "moedit", "gidd", "ar optimizer=muon", *OBJECTIVES])
 def test_the_fast_path_follows_float32_on_the_cpu(tmp_path, qwen3, corpus, model):
-    options = (*corpus, f"model={model}", "model.dropout=0", "size.width=64", f"encoder.name={qwen3}", "max_steps=20")
+    options = (
+        *corpus,
+        *f"model={model}".split(),
+        "model.dropout=0",
+        "size.width=64",
+        f"encoder.name={qwen3}",
+        "max_steps=20",
+    )
     fast, plain = train(tmp_path / "gpu", *options, *CUDA), train(tmp_path / "cpu", *options)
     assert stored(fast)["state_dict"].keys() == stored(plain)["state_dict"].keys()
     assert read_history(fast)[20]["train/loss"] == pytest.approx(read_history(plain)[20]["train/loss"], rel=0.05)
@@ -65,7 +74,9 @@ def test_blocks_train_as_on_the_cpu_and_their_cache_changes_no_sample(tmp_path, 
     assert torch.equal(cached, uncached) and (cached != template).all()
 
 
-@pytest.mark.parametrize("options", ["mdlm", "mdit", "mmdit", "moedit", "mdit block_length=16 layers=modern"])
+@pytest.mark.parametrize(
+    "options", ["mdlm", "mdit", "mmdit", "moedit", "mdit block_length=16 layers=modern", *OBJECTIVES]
+)
 def test_a_steady_step_neither_waits_for_the_device_nor_recompiles(options):
     torch.compiler.reset()
     module, device = make(*options.split(), "size.width=64", "trainer.compile=true").cuda(), torch.device("cuda")

@@ -61,3 +61,16 @@ def test_contextual_jumps_start_from_a_ccdd_and_survive_resuming_and_export(tmp_
 )
 def test_what_cannot_be_learned_is_refused(tmp_path, capsys, options, cause):
     assert cause in refusal(capsys, train_arguments(tmp_path, *options))
+
+
+def test_a_run_cannot_begin_to_jump_when_it_resumes(trained, capsys):
+    error = refusal(capsys, train_arguments(trained, "checkpoint_every=2", *JUMPS, "allow_changes=true"))
+    assert "loss.name: denoising → jumps" in error and "repeat its settings" in error
+
+
+def test_a_jumping_model_has_curves_and_a_speed(tmp_path):
+    run = train(tmp_path / "run", *JUMPS, "max_steps=1")
+    curves = evaluate(run, tmp_path / "curves", "task=curves")["curves"]
+    assert curves["ppl_paper"] == curves["ppl_bound"]
+    speed = evaluate(run, tmp_path / "speed", "task=speed", "task.repeats=1", "task.train_batch=4", "steps=1")
+    assert speed["train_speedup"] is None and speed["sample_speedup"] > 0
