@@ -48,7 +48,7 @@ class BlockPattern(NamedTuple):
         streams, count = query.shape[2] // self.length, key.shape[2]
         if self.cache is not None:
             key, value = self.cache.extended(layer, key, value)
-        noisy = self.cache is not None and self.cache.borrowed
+        noisy = self.cache is not None and self.cache.rows is not None
         if noisy and self.length <= self.block_length and self.real is None and not (self.lead or window):
             return kernel(query, key, value, None)
         place = self._places(query.device).repeat(streams)

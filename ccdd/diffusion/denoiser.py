@@ -23,20 +23,21 @@ class Cache:
     recent: dict[object, Tensor] = field(default_factory=dict)  # causal: each convolution's last inputs
     states: Tensor | None = None  # looped: [B, L, D] after the last loop
     outside: Any = None  # an outside causal model's own cache
-    borrowed: bool = False  # blocks: it serves one pass over a noisy block, and is then dropped
+    rows: Tensor | None = None  # blocks: it is lent to one pass over a noisy block, of these sequences
 
     def extended(self, layer: object, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Appends to a layer's keys and values [B, heads, L, head size], and returns all of them."""
         if layer in self.attended:
-            key, value = (torch.cat(pair, 2) for pair in zip(self.attended[layer], (key, value), strict=True))
-        self.attended[layer] = key, value
+            earlier = self.attended[layer] if self.rows is None else (part[self.rows] for part in self.attended[layer])
+            key, value = (torch.cat(pair, 2) for pair in zip(earlier, (key, value), strict=True))
+        if self.rows is None:
+            self.attended[layer] = key, value
         return key, value
 
     def of_rows(self, rows: Tensor) -> "Cache":
         """A block model's cache for some of its sequences. A pass that extends it leaves this one as it is."""
-        attended = {layer: (keys[rows], values[rows]) for layer, (keys, values) in self.attended.items()}
         recent = {layer: inputs[rows] for layer, inputs in self.recent.items()}
-        return Cache(self.length, attended, recent, borrowed=True)
+        return Cache(self.length, self.attended, recent, rows=rows)
 
     def repeated(self, rows: int) -> "Cache":
         """A causal cache of one sequence, as the start of `rows` sequences."""

@@ -127,6 +127,8 @@ class Model:
             require(not others, "A template fixes the text and its length. Drop the others.")
             require(not causal, "A causal model cannot see past a gap. Give it a prompt instead.")
             kinds = [Canvas.from_template(template, spec.tokenizer, spec.seq_len)]
+            if spec.process.block_length and spec.tokenizer.mask_id in kinds[0].tokens[: kinds[0].given_end]:
+                self.warn(f"{self.path} fills a gap block by block, without seeing the text in later blocks.")
         else:
             openings = (
                 self.prompt_canvas(one) if isinstance(one, str) else reply_canvas(self.spec, self.chat, one)
@@ -151,7 +153,8 @@ class Model:
     ) -> list[Sample]:
         require_positive(batch_size=batch_size)
         if self.device.type == "cpu" and isinstance(self.denoiser, Backbone) and not self.spec.process.left_to_right:
-            batch_size = min(batch_size, max(1, CPU_BATCH_TOKENS * torch.get_num_threads() // self.spec.seq_len))
+            per_pass = self.spec.process.block_length or self.spec.seq_len
+            batch_size = min(batch_size, max(1, CPU_BATCH_TOKENS * torch.get_num_threads() // per_pass))
         bar = tqdm(desc="Sampling", total=len(canvases), unit="sample", leave=False, disable=None if progress else True)
         samples: list[Sample] = []
         with bar, self.inference():

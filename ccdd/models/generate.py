@@ -102,6 +102,7 @@ class SampleBatch:
         self.index = torch.tensor([number for number, _ in numbered], device=device)
         lengths = self.index.new_tensor([len(canvas.tokens) for _, canvas in numbered])
         self.asked = torch.arange(self.tokens.shape[1], device=device) < lengths[:, None]
+        self.stops_at_end = spec.layout != "packed" or all(canvas.is_reply for _, canvas in numbered)
         self.nfe, self.stopped = torch.zeros_like(self.index), torch.zeros_like(self.index, dtype=torch.bool)
         self.frames: dict[int, list[Frame]] = {row: [] for row, (number, _) in enumerate(numbered) if number < recorded}
 
@@ -114,7 +115,7 @@ class SampleBatch:
 
     def _wanted(self) -> Tensor:
         """[B, L] bool: the positions that were asked for, in the texts that have not ended."""
-        if self.spec.layout == "packed":
+        if not self.stops_at_end:
             return self.asked
         rows = zip(self.numbered, self.tokens.tolist(), strict=True)
         going = [canvas.first_end(ids[: len(canvas.tokens)], self.spec.tokenizer) is None for (_, canvas), ids in rows]
@@ -136,7 +137,7 @@ class SampleBatch:
                 sampler,
                 Noise(self.index, ("sample", seed, start)),
                 ends=tokenizer.ends,
-                stop_at_end=spec.layout != "packed",
+                stop_at_end=self.stops_at_end,
                 real=self.real,
                 layers=_Wanted(observers),
                 stopped=self.stopped,

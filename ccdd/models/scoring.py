@@ -124,11 +124,14 @@ def text_parts(model: "Model", prompt: str, text: str) -> list[Continuation]:
             f"The tokenizer of {model.path} loses part of a text, such as its capitals or characters that it lacks. "
             "The score is of what remains, so do not compare it with another tokenizer's."
         )
+    end = len(context) + len(wanted)
     if spec.layout == "chat":
         wanted = [*wanted, spec.tokenizer.chat.end]
     if spec.fills_rows:
         wanted = wanted or [spec.tokenizer.eos_id]
         wanted += [spec.tokenizer.eos_id] * (-(len(context) + len(wanted)) % spec.seq_len)
+        if (size := spec.process.block_length) and end < spec.seq_len:  # it stops after the block that holds the end
+            wanted = wanted[: (end // size + 1) * size - len(context)]
     if len(context) + len(wanted) > spec.seq_len:
         model.warn(f"A text outgrows the window of {model.path} ({spec.seq_len} tokens), so it is scored in parts.")
     # The first part leaves room for the prompt, or for half a window of it.

@@ -31,7 +31,7 @@ def _stored(model: Denoiser, tokens: Tensor, cache: Cache) -> Cache:
 
 
 def _recomputed(model: Denoiser, tokens: Tensor, rows: Tensor) -> Cache:
-    return replace(_stored(model, tokens[rows], Cache()), borrowed=True)
+    return _stored(model, tokens[rows], Cache()).of_rows(torch.arange(len(rows), device=rows.device))
 
 
 @torch.no_grad()

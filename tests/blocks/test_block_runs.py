@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 import ccdd
 from ccdd.commands.main import main
+from ccdd.models.scoring import text_parts
 from tests.support import runs
 
 
@@ -45,3 +48,30 @@ def test_fine_tuning_keeps_the_blocks_unless_it_is_told_otherwise(blocks):
 )
 def test_what_cannot_work_in_blocks_is_refused(option, cause, tmp_path, capsys):
     assert cause in runs.refusal(capsys, runs.train_arguments(tmp_path, "block_length=4", option))
+
+
+def test_a_template_warns_that_later_blocks_are_not_seen(blocks, caplog):
+    model = ccdd.load(blocks)
+    model.canvases(1, template="the cat {3}")
+    assert "later blocks" not in caplog.text
+    model.canvases(1, template="the {3} cat")
+    assert "later blocks" in caplog.text
+
+
+def test_a_text_is_scored_up_to_where_the_sampler_stops(blocks):
+    model = ccdd.load(blocks)
+    model.spec = replace(model.spec, layout="rows")
+    for count, scored in [(1, 4), (3, 4), (4, 8), (15, 16), (16, 16)]:
+        (part,) = text_parts(model, "", " the" * count)
+        assert part.wanted[count:] == [model.spec.tokenizer.eos_id] * (scored - count)
+
+
+def test_a_reply_stops_at_its_end_though_the_model_packs_documents(blocks):
+    model = ccdd.load(blocks)
+    model.spec = replace(model.spec, layout="packed")
+    model.denoiser.head.bias[model.spec.tokenizer.eos_id] = 100
+    (text,) = model.canvases(1, length=40)
+    samples = [
+        model.sample([one], model.sampler(reveal="random"), 0, 1)[0] for one in (text, replace(text, is_reply=True))
+    ]
+    assert samples[1].nfe == 2 < samples[0].nfe
