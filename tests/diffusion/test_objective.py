@@ -121,3 +121,17 @@ def test_training_meets_prefixes_and_gaps():
     assert given.any(1).float().mean() == pytest.approx(0.5, abs=0.03)
     assert set(given[given[:, 0] & (switches == 1)].sum(1).tolist()) == set(range(1, 32))
     assert (given[:, 0] & given[:, -1] & (switches == 4)).any()
+
+
+def test_a_dropped_latent_is_predicted_without_its_time_weight():
+    model, clean = random_backbone("mdit"), source_batch(16)
+    calls = watched(model)
+    without, weighted = (
+        Objective(p_drop=0.5, gamma_dropped=weight)(model, make_process(), clean, NOISE, 16).total(48, 48)
+        for weight in (0, 3)
+    )
+    inputs, output = calls[0]
+    dropped = ~inputs.latents.flatten(1).any(1)
+    errors = (output.latents - clean.latents).square().mean((1, 2))
+    assert 0 < dropped.sum() < 16
+    torch.testing.assert_close(weighted - without, 3 * (errors * dropped).mean())
