@@ -25,7 +25,7 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _warn_of_unlike_scoring(job: Job, task: str, provenances: list[Provenance]) -> None:
-    if task == "perplexity" and len({one.tokenizer for one in provenances}) > 1:
+    if task in ("perplexity", "replies") and len({one.tokenizer for one in provenances}) > 1:
         log.warning(
             "These models have different tokenizers, so only bits_per_byte compares, and only on the same text."
         )

@@ -38,7 +38,7 @@ _BUILT_IN: dict[Kind, dict[str, str]] = {
     "reveal": dict.fromkeys(_REVEAL_RULES, "sampling.rules"),
     "puzzle": {name: f"puzzles.{name}" for name in ("countdown", "sat", "sudoku")},
     "task": {
-        **{name: f"evaluation.{name}" for name in ("curves", "layers", "perplexity", "speed")},
+        **{name: f"evaluation.{name}" for name in ("curves", "layers", "perplexity", "replies", "speed")},
         **{name: f"evaluation.{name}.task" for name in ("icl", "lm_eval", "puzzles", "sweep")},
         "probe": "evaluation.probing.task",
     },

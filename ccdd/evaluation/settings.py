@@ -3,6 +3,7 @@
 Each task's file in configs/task says what its options mean.
 """
 
+import re
 from dataclasses import dataclass, field, is_dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ccdd.backbones.architecture import Dispatch
-from ccdd.common.errors import require
+from ccdd.common.errors import UserError, require
 from ccdd.common.registry import lookup
 from ccdd.evaluation.icl.settings import IclSettings
 from ccdd.evaluation.probing.settings import ProbingSettings
@@ -98,6 +99,24 @@ class PuzzlesSettings:
 
 
 @dataclass(frozen=True)
+class RepliesSettings:
+    limit: PositiveInt | None
+    draws: PositiveInt
+    generated: NonNegativeInt | None
+    new_tokens: PositiveInt | None
+    pattern: str | None
+    sampler: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        _require_single_values(self.sampler)
+        try:
+            groups = re.compile(self.pattern or "").groups
+        except re.error as error:
+            raise UserError(f"task.pattern is not a regular expression: {error}. Check its brackets.") from None
+        require(groups <= 1, f"task.pattern has {groups} groups. Keep one, and write the others as (?:...).")
+
+
+@dataclass(frozen=True)
 class LmEvalSettings:
     tasks: list[str] | str | None
     include_path: str | None
@@ -155,6 +174,7 @@ BUILT_IN: dict[str, type] = {
     "speed": SpeedSettings,
     "sweep": SweepSettings,
     "puzzles": PuzzlesSettings,
+    "replies": RepliesSettings,
     "lm_eval": LmEvalSettings,
     "probe": ProbeTaskSettings,
     "icl": IclTaskSettings,

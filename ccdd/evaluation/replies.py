@@ -1,0 +1,193 @@
+"""`task=replies`: the bound on held-out replies, and how many generated ones match them. No encoder is loaded."""
+
+import json
+import logging
+import re
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ccdd.common.errors import require
+from ccdd.common.registry import register
+from ccdd.common.storage import fingerprint, write_text
+from ccdd.data.store import Split
+from ccdd.data.tokenizers.unknown import unknown_tokens
+from ccdd.evaluation.job import Job, Run
+from ccdd.evaluation.quality import proportion
+from ccdd.evaluation.settings import RepliesSettings
+from ccdd.evaluation.tables import print_table, with_error
+from ccdd.models.conversation import NEXT_TURN
+from ccdd.models.held_out import spread
+from ccdd.models.likelihood import GROUPS, NatsPerToken
+from ccdd.models.model import LanguageModel
+from ccdd.models.scoring import Continuation, continuation_nats
+from ccdd.models.spec import ModelSpec
+from ccdd.puzzles.fixed.spelling import Spelling
+from ccdd.sampling.canvas import Canvas, Given
+
+log = logging.getLogger(__name__)
+LAYOUTS = ("chat", "pairs")
+
+
+class Exchange(NamedTuple):
+    """A held-out row, in its parts."""
+
+    prompt: list[int]  # after any special tokens that the model expects first
+    reply: list[int]
+    ending: list[int]  # the end token, and those that fill the row
+    closing: list[int]  # special tokens that the model expects last
+    text_bytes: int
+
+
+def exchanges(split: Split, spec: ModelSpec, limit: int | None) -> list[Exchange]:
+    batch, framing = split.batch(spread(len(split), limit or len(split))), spec.framing_of(split.info["layout"])
+    found = []
+    for row, scored, size in zip(batch.tokens, batch.scored, batch.text_bytes.tolist(), strict=True):
+        prompt, rest = framing.prefix(first_is_given=True) + row[~scored].tolist(), row[scored].tolist()
+        end = next((place for place, token in enumerate(rest) if token in spec.tokenizer.ends), len(rest))
+        found.append(Exchange(prompt, rest[:end], rest[end:], list(framing.after), size))
+    return found
+
+
+def until_it_stops(one: Exchange, spec: ModelSpec) -> Continuation:
+    """With all that the sampler writes before it knows that the reply has ended. Less would give the length away."""
+    count = 1 if spec.process.left_to_right else len(one.ending)
+    if size := spec.process.block_length:
+        count = 1 + -(len(one.prompt) + len(one.reply) + 1) % size
+    return Continuation(one.prompt, one.reply + one.ending[:count], one.closing)
+
+
+def given_its_length(one: Exchange, spec: ModelSpec) -> Continuation:
+    """The ending is shown. Only a model that was trained on filled rows is shown their filling."""
+    ending = until_it_stops(one, spec).wanted[len(one.reply) :]
+    return Continuation(one.prompt, one.reply, (ending if spec.fills_rows else ending[:1]) + one.closing)
+
+
+def answer_in(text: str, pattern: str | None) -> str | None:
+    """What has to agree, without the spaces around it. None if the pattern finds nothing."""
+    if pattern is None:
+        return text.strip()
+    matches = list(re.finditer(pattern, text))
+    return matches[-1][matches[-1].lastindex or 0].strip() if matches else None
+
+
+def on_the_tuned_models_rows(job: Job) -> tuple[Job, int | None]:
+    """Without `data=`, all get the data of the last checkpoint that was trained on replies. Also returns its window."""
+    own = replace(job, seq_len=None)
+    for location in reversed(job.checkpoints.values()):
+        if location.kind in ("ckpt", "ccdd"):
+            model = LanguageModel(location, job.loading, job.chat)
+            if model.spec.layout in LAYOUTS:
+                own.held_out(model)  # warns if that text has changed
+                return replace(job, data=job.data_of(model)), own.row_length(model)
+    require(job.data, "No checkpoint here was trained on replies. Give some, such as data=text data.valid=chats.jsonl.")
+    return job, None
+
+
+class _Evaluation:
+    def __init__(self, job: Job, settings: RepliesSettings, row_length: int | None) -> None:
+        self.job, self.settings, self.row_length = job, settings, row_length
+        self.lines: list[dict[str, Any]] = []
+
+    def _perplexity(self, model: LanguageModel, items: list[Continuation], tokens: list[int], sizes: list[int]) -> Run:
+        with model.inference():
+            nats = continuation_nats(model, items, self.settings.draws, self.job.seed, self.job.batch_size)
+        metric, group = NatsPerToken(), torch.arange(len(items)) * GROUPS // len(items)  # a chat's turns stay together
+        metric.update(torch.tensor(nats, dtype=torch.float64), torch.tensor(tokens), torch.tensor(sizes), group)
+        result = metric.compute()
+        value = result["nats"].exp()
+        return {"ppl": float(value), "stderr": float(value * result["stderr"]), "bits": float(result["bits_per_byte"])}
+
+    def _bounds(self, model: LanguageModel, rows: list[Exchange]) -> Run:
+        spec, sizes = model.spec, [one.text_bytes for one in rows]
+        tokens = [len(one.reply) + len(one.ending[:1]) for one in rows]
+        run: Run = dict.fromkeys(["ppl_bound", "bits_per_byte", "ppl_given_length"]) | {"tokens": sum(tokens)}
+        if spec.process.schedule.latents_only:
+            return run
+        if spec.never_dropped_latent:
+            model.warn(f"{model.path} was trained with p_drop=0. Its bound holds, but it scores an untrained branch.")
+        whole = self._perplexity(model, [until_it_stops(one, spec) for one in rows], tokens, sizes)
+        run |= {"ppl_bound": whole["ppl"], "ppl_bound_stderr": whole["stderr"], "bits_per_byte": whole["bits"]}
+        if not spec.process.left_to_right:
+            items = [given_its_length(one, spec) for one in rows]
+            given = self._perplexity(model, items, [len(one.reply) for one in rows], sizes)
+            run |= {"ppl_given_length": given["ppl"], "ppl_given_length_stderr": given["stderr"]}
+        return run
+
+    def _canvas(self, model: LanguageModel, one: Exchange, stop: str) -> Canvas:
+        """Its room is the rest of the row, which says nothing of the reference."""
+        room = [model.spec.tokenizer.mask_id] * (len(one.reply) + len(one.ending))
+        tokens = [*one.prompt, *room[: self.settings.new_tokens], *one.closing]
+        return Canvas(tokens, [Given(0, len(one.prompt), "")], len(one.closing), is_reply=True, stop=stop)
+
+    def _matches(self, model: LanguageModel, name: str, rows: list[Exchange], stop: str) -> Run:
+        settings, decode = self.settings, model.spec.tokenizer.decode
+        references = [decode(one.reply) for one in rows]
+        answers = [answer_in(text, settings.pattern) for text in references]
+        require(
+            None not in answers,
+            f"task.pattern finds nothing in {answers.count(None)} of {len(rows)} held-out replies. "
+            "Give one that matches them all, or leave it out.",
+        )
+        sampler, canvases = model.sampler(**settings.sampler), [self._canvas(model, one, stop) for one in rows]
+        samples = model.sample(canvases, sampler, self.job.seed, self.job.batch_size, progress=True)
+        hits = [
+            answer_in(sample.text, settings.pattern) == answer for sample, answer in zip(samples, answers, strict=True)
+        ]
+        self.lines += [
+            {"checkpoint": name, "prompt": decode(one.prompt), "reply": sample.text, "reference": text, "match": hit}
+            for one, sample, text, hit in zip(rows, samples, references, hits, strict=True)
+        ]
+        share, interval = proportion(sum(hits), len(hits))
+        passes = sum(sample.nfe for sample in samples) / len(samples)
+        return {"exact_match": share, "exact_match_ci": interval, "nfe": passes, "sampler": asdict(sampler)}
+
+    def run(self, model: LanguageModel, name: str) -> Run:
+        spec, settings = model.spec, self.settings
+        require(not isinstance(spec.tokenizer, Spelling), f"{name} writes into a fixed grid. Use task=puzzles.")
+        length = self.job.seq_len or (self.row_length and min(self.row_length, spec.seq_len))
+        _, split = replace(self.job, seq_len=length if spec.variable_length else None).held_out(model)
+        layout = split.info["layout"]
+        require(
+            layout in LAYOUTS,
+            f"{split.info['source']} holds plain text, and no replies. Give chats, or name two columns with "
+            "data.prompt_column and data.response_column. task=perplexity scores plain text.",
+        )
+        if layout == "chat":
+            spec.tokenizer.stop_at_end_of_turn()
+        if not split.info["lossless"]:
+            model.warn(unknown_tokens(split.info) or f"The tokenizer of {name} loses some of these replies.")
+        rows = exchanges(split, spec, settings.limit)
+        count = len(rows) if settings.generated is None else settings.generated
+        asked = [rows[place] for place in spread(len(rows), count)]
+        stop = NEXT_TURN if layout == "chat" and spec.layout != "chat" and spec.tokenizer.chat.is_plain else ""
+        matches = self._matches(model, name, asked, stop) if asked else {"exact_match": None}
+        counts = {"replies": len(rows), "generated": len(asked), "data": split.info}
+        return self._bounds(model, rows) | matches | counts | {"key": fingerprint([one.text_bytes for one in rows])}
+
+
+def _report(runs: list[Run]) -> None:
+    rows = []
+    for run in runs:
+        bounds = [with_error(run[name], run.get(f"{name}_stderr")) for name in ("ppl_bound", "ppl_given_length")]
+        match = "-"
+        if run["generated"]:
+            low, high = run["exact_match_ci"]
+            match = f"{run['exact_match']:.1%} of {run['generated']} ({low:.1%} to {high:.1%})"
+        rows.append([run["checkpoint"], str(run["replies"]), *bounds, with_error(run["bits_per_byte"], None), match])
+    header = ["run", "replies", "ppl_bound", "ppl_given_length", "bits_per_byte", "exact match (95% interval)"]
+    print_table(f"The replies of {runs[0]['data']['source']}, ± standard errors", header, rows)
+
+
+@register("task", "replies")
+def evaluate(job: Job, settings: RepliesSettings) -> list[Run]:
+    shared, row_length = on_the_tuned_models_rows(job)
+    evaluation = _Evaluation(shared, settings, row_length)
+    runs = [entry | evaluation.run(model, entry["checkpoint"]) for model, entry in job.models()]
+    if len({run.pop("key") for run in runs}) > 1:
+        log.warning("Different replies fit these models' rows, so their figures do not compare. Give shorter chats.")
+    if evaluation.lines:
+        write_text(job.new_file("replies.jsonl"), "".join(json.dumps(line) + "\n" for line in evaluation.lines))
+    _report(runs)
+    return runs

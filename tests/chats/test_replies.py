@@ -1,0 +1,56 @@
+"""`task=replies`."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import ccdd
+from ccdd.evaluation.replies import Exchange, answer_in, given_its_length, until_it_stops
+from tests.support import runs
+
+
+def test_base_and_tuned_models_answer_the_same_turns(tuned, llama, chats, tmp_path):
+    base, ours = runs.evaluate(f"[{llama},{tuned}]", tmp_path, "task=replies", "seq_len=64")["runs"]
+    assert (base["exact_match"], ours["exact_match"], base["replies"], ours["replies"]) == (0, 1, 4, 4)
+    assert 1 <= ours["ppl_given_length"] < 1.5 and 1 <= ours["ppl_bound"] < 2
+    lines = [json.loads(line) for line in (tmp_path / "replies.jsonl").read_text().splitlines()]
+    assert [line["reply"] for line in lines[4:]] == ["blue", "air", "is dry", "sun"]
+
+    tokenizer, network = AutoTokenizer.from_pretrained(llama), AutoModelForCausalLM.from_pretrained(llama)
+    nats = count = 0
+    for messages in (chat[:turns] for chat in chats for turns in (2, 4)):
+        prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
+        reply = tokenizer.encode(messages[-1]["content"] + "<|eot_id|>", add_special_tokens=False)
+        loss = network(torch.tensor([prompt + reply]), labels=torch.tensor([[-100] * len(prompt) + reply])).loss
+        nats, count = nats + loss.item() * len(reply), count + len(reply)
+    assert (base["ppl_bound"], base["tokens"]) == (pytest.approx(math.exp(nats / count), rel=1e-4), count)
+    assert base["bits_per_byte"] == pytest.approx(nats / math.log(2) / len("blueairis drysun"), rel=1e-4)
+
+
+def test_the_bound_pays_for_the_ending_that_the_sampler_has_to_write(tuned):
+    spec, row = ccdd.load(tuned).spec, Exchange([1, 2, 3], [4, 5], [9, 0, 0, 0, 0, 0, 0], [], 2)
+    blocks = replace(spec, process=replace(spec.process, block_length=4))
+    assert until_it_stops(row, spec) == ([1, 2, 3], [4, 5, 9, 0, 0, 0, 0, 0, 0], [])
+    assert until_it_stops(row, blocks) == ([1, 2, 3], [4, 5, 9, 0, 0], [])
+    assert given_its_length(row, blocks) == ([1, 2, 3], [4, 5], [9, 0, 0])
+    assert given_its_length(row, replace(spec, layout="open")) == ([1, 2, 3], [4, 5], [9])
+
+
+def test_a_pattern_takes_the_last_answer():
+    assert answer_in("#### 1\nNo.\n#### 2 \n", "#### (.*)") == answer_in("1, 2", r"\d+") == answer_in(" 2", None) == "2"
+    assert answer_in("two", r"\d+") is None
+
+
+def test_mistakes_are_named(tuned, trained, corpus, tmp_path, capsys):
+    for checkpoint, options, cause in [
+        (tuned, ["task.pattern=(a"], "not a regular expression"),
+        (tuned, ["task.pattern=[ai]"], "finds nothing in 2 of 4"),
+        (trained, [], "No checkpoint here was trained on replies"),
+        (tuned, corpus, "holds plain text"),
+    ]:
+        command = ["evaluate", "task=replies", f"checkpoint={checkpoint}", f"output_dir={tmp_path}", *options]
+        assert cause in runs.refusal(capsys, command)
