@@ -6,11 +6,13 @@ import sys
 
 from ccdd import __version__
 from ccdd.commands.console import exit_status, log_to_console
+from ccdd.common.errors import require
 from ccdd.common.process import keep_freed_memory, share_cores
 
 COMMANDS = {
     "train": "Train a model, or resume or fine-tune one.",
     "sample": "Generate text from a checkpoint.",
+    "chat": "Talk to a checkpoint in the terminal.",
     "evaluate": "Measure one or more checkpoints.",
     "export": "Write a checkpoint as a folder for sharing: safetensors, config, tokenizer and a model card.",
     "check": "Tell whether this machine is ready for a long run.",
@@ -60,6 +62,7 @@ def _run(command: str, arguments: list[str]) -> None:
     share_cores()
     keep_freed_memory()
     if flags.multirun:
+        require(command != "chat", "A chat is one conversation. Leave out -m.")
         from ccdd.commands.multirun import plan_sweep
 
         sweep = plan_sweep(command, options, flags.config_dir)

@@ -1,0 +1,91 @@
+"""`ccdd chat`. Torch is imported only once the options have been checked."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pydantic import PositiveInt
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from ccdd.commands.outputs import ModelOptions, split_sampler
+from ccdd.common.errors import UserError, require
+from ccdd.common.options import validated
+from ccdd.evaluation.tables import printable
+from ccdd.models.location import locate
+
+if TYPE_CHECKING:
+    from ccdd.models.dialogue import Dialogue
+
+log = logging.getLogger(__name__)
+KEYS = "/reset starts again, and /exit or Ctrl-D ends. Ctrl-C drops a reply. A line that ends in \\ goes on."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ModelOptions):
+    checkpoint: str
+    system: str | None
+    new_tokens: PositiveInt | None
+    batch_size: PositiveInt = 1
+    output_dir: None = None
+
+
+def _read(interactive: bool) -> str | None:
+    """The next message, or None at the end of the input."""
+    lines: list[str] = []
+    try:
+        while not lines or lines[-1].endswith("\\"):
+            line = input(("... " if lines else ">>> ") if interactive else "")
+            lines.append(line.removeprefix("\ufeff").removesuffix("\r"))
+    except EOFError:
+        if not lines:
+            return None
+    except UnicodeDecodeError as error:
+        raise UserError(f"The input is not {error.encoding} text. Give it in that encoding.") from None
+    return "\n".join(line.removesuffix("\\") for line in lines)
+
+
+def _show(drafts: Iterator[str]) -> None:
+    """A terminal shows each draft in place of the one before. A pipe gets the reply alone."""
+    reply = ""
+    with Live(console=Console(force_terminal=sys.stdout.isatty()), transient=True, auto_refresh=False) as live:
+        for draft in drafts:
+            reply = printable(draft.strip())
+            live.update(Text(reply), refresh=True)
+    print(reply, end="\n\n", flush=True)
+
+
+def _converse(dialogue: "Dialogue", interactive: bool) -> None:
+    """At a keyboard, a message that is refused costs only that message."""
+    while (message := _read(interactive)) is not None and message.strip() != "/exit":
+        try:
+            if message.strip() == "/reset":
+                dialogue.reset()
+            elif message.strip():
+                _show(dialogue.reply(message))
+        except (UserError, KeyboardInterrupt) as error:
+            if not interactive:
+                raise
+            print(f"Error: {error}" if isinstance(error, UserError) else "Dropped.", file=sys.stderr)
+
+
+def run(config: dict[str, Any], chosen: list[str]) -> None:
+    require(config["checkpoint"] is not None, "Say which model to talk to: checkpoint=<run folder, file or hub id>.")
+    options, others = split_sampler(config)
+    settings = validated(Settings, others)
+    location = locate(settings.checkpoint)
+
+    from ccdd.models.dialogue import Dialogue
+    from ccdd.models.model import LanguageModel
+
+    model = LanguageModel(location, settings.loading(), settings.chat)
+    dialogue = Dialogue(model, settings.system, settings.new_tokens, settings.seed, options)
+    if interactive := sys.stdin.isatty():
+        with suppress(ImportError):  # Windows has none
+            import readline  # noqa: F401  # gives `input` its editing keys and history
+        log.info(KEYS)
+    _converse(dialogue, interactive)
