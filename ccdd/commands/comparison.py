@@ -8,6 +8,7 @@ from ccdd.evaluation.comparison.figures import figures_of
 from ccdd.evaluation.comparison.groups import Member
 from ccdd.evaluation.comparison.report import compare
 from ccdd.evaluation.job import Job, Provenance, Run
+from ccdd.evaluation.puzzles.report import plot_seeds
 from ccdd.training.changes import FREE, UNRECORDED, flatten, within
 from ccdd.training.released import ADDED_KEYS
 
@@ -54,4 +55,7 @@ def compare_runs(job: Job, task: str, runs: list[Run]) -> dict[str, Any] | None:
         settings = {} if seed is None else _settings(trained.config) | {"weights": trained.weights}
         members.append(Member(name, seed, trained.step, settings, figures))
     _warn_of_changed_text(members, provenances)
-    return compare(members, job)
+    comparison = compare(members, job)
+    if task == "puzzles":
+        plot_seeds(job, runs, comparison["groups"])
+    return comparison

@@ -64,6 +64,13 @@ def proportion(hits: int, count: int) -> Estimate:
     return Estimate(hits / count, (float(low), float(high)))
 
 
+def paired_change(gained: int, lost: int, count: int) -> Estimate:
+    """In a proportion of the same items. Bonett and Price's interval keeps its width when few or none change."""
+    up, down = (gained + 1) / (count + 2), (lost + 1) / (count + 2)
+    margin = float(stats.norm.ppf(0.975)) * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    return Estimate((gained - lost) / count, (max(up - down - margin, -1.0), min(up - down + margin, 1.0)))
+
+
 def jackknife_groups(seeds: Sequence[Sized]) -> int:
     return min(GROUPS, *map(len, seeds))
 

@@ -92,6 +92,7 @@ class PuzzlesSettings:
     limit: PositiveInt | None
     shots: NonNegativeInt
     sampler: dict[str, Any]
+    ablations: bool = False
 
     def __post_init__(self) -> None:
         axis(self.sampler["steps"], "steps")

@@ -1,6 +1,6 @@
 """The denoising loop. Progress bars, the trajectory page and the evaluation tasks all consume its steps."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -38,6 +38,7 @@ class Step(NamedTuple):
     confidence: Tensor  # [B, L]: the probability that each token had when it was written; NaN if it was not
     nfe: Tensor  # [B]: network passes spent on each sample so far
     network: Pass | None  # None if the step needed no pass
+    carried: Mapping[str, tuple[Tensor, ...]] = {}  # the next pass's `latent` and `memory`, to be changed in place
 
 
 class _Latents(NamedTuple):
@@ -224,7 +225,8 @@ def denoise(
             if rule.pace == "own":  # a finished sample stands at time 0, from which there is no step
                 noisy = noisy.where(now.t[:, None, None] > 0, latents.noisy)
             latents = _Latents(noisy, estimate)
-        yield Step(index, s, tokens, None if latents is None else latents.noisy, confidence, nfe, seen)
+        carried = {"latent": latents or (), "memory": () if network.memory is None else (network.memory,)}
+        yield Step(index, s, tokens, None if latents is None else latents.noisy, confidence, nfe, seen, carried)
         if rule.pace == "own" and rule.final and not (s > 0).any():
             break
     unfinished = (free & (tokens == process.tokens.mask_id)).any(1)

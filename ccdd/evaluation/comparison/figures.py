@@ -41,7 +41,9 @@ def _picked(*keys: str) -> Callable[[Run], Figures]:
 
 def _puzzles(run: Run) -> Figures:
     names = ("accuracy", "accuracy_their_grader")
-    return {f"{name} steps={steps}": value for name in names for steps, value in run[name].items()}
+    curves = {name: run[name] for name in names}
+    curves |= {f"accuracy {name}": ablated["accuracy"] for name, ablated in run.get("ablations", {}).items()}
+    return {f"{name} steps={steps}": value for name, curve in curves.items() for steps, value in curve.items()}
 
 
 def _curves(run: Run) -> Figures:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ccdd.common.errors import require
-from ccdd.models.generate import Sample
+from ccdd.models.generate import Observer, Sample
 from ccdd.models.huggingface.chat import Message
 from ccdd.models.model import Model
 from ccdd.puzzles.base import Problem
@@ -67,6 +67,8 @@ def solve(
     seed: int,
     batch_size: int,
     few_shot: FewShotExamples | None = None,
+    observers: Sequence[Observer] = (),
 ) -> list[Answer]:
-    samples = model.sample([puzzle_canvas(model, prompt, few_shot) for prompt in prompts], sampler, seed, batch_size)
+    canvases = [puzzle_canvas(model, prompt, few_shot) for prompt in prompts]
+    samples = model.sample(canvases, sampler, seed, batch_size, observers=observers)
     return [Answer(puzzle_answer(model, sample), sample.nfe) for sample in samples]

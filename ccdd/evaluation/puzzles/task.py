@@ -2,11 +2,11 @@
 
 import json
 import logging
+from collections import defaultdict
 from dataclasses import asdict
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
-from matplotlib.ticker import ScalarFormatter
 from tqdm.auto import tqdm
 
 from ccdd.common.errors import UserError, require
@@ -14,16 +14,19 @@ from ccdd.common.registry import register
 from ccdd.common.storage import write_text
 from ccdd.data.sources.build import make_source
 from ccdd.evaluation.job import Job, Run
-from ccdd.evaluation.plots import error_bars, panels, plain, save
+from ccdd.evaluation.puzzles.ablations import ablated_answers
+from ccdd.evaluation.puzzles.report import plot_runs, print_tables
 from ccdd.evaluation.puzzles.solving import Answer, FewShotExamples, solve
-from ccdd.evaluation.quality import proportion
+from ccdd.evaluation.quality import paired_change, proportion
 from ccdd.evaluation.settings import PuzzlesSettings, axis
-from ccdd.evaluation.tables import print_table
 from ccdd.models.model import LanguageModel
-from ccdd.puzzles.base import Problem
+from ccdd.puzzles.base import Problem, Puzzle
 from ccdd.puzzles.source import PuzzleSource
+from ccdd.sampling.settings import Sampler
 
 log = logging.getLogger(__name__)
+Row = dict[str, Any]  # a line of predictions.jsonl
+Graded = dict[int, list[Row]]  # by the number of steps
 
 
 def puzzle_source(settings: dict[str, Any] | None) -> PuzzleSource:
@@ -47,36 +50,65 @@ def unseen(model: LanguageModel, source: PuzzleSource, problems: list[Problem]) 
     return [problem for problem, old in zip(problems, seen, strict=True) if not old]
 
 
+def _rows(start: Row, rules: Puzzle, problems: list[Problem], answers: list[Answer]) -> list[Row]:
+    return [
+        {
+            **start,
+            "prompt": problem.prompt,
+            "prediction": answer.text,
+            "reference": problem.answer,
+            "correct": rules.grade(problem.prompt, answer.text),
+            "their_grader": rules.their_grade(problem.prompt, answer.text, problem.answer),
+            "nfe": answer.nfe,
+        }
+        for problem, answer in zip(problems, answers, strict=True)
+    ]
+
+
+def _scores(graded: Graded) -> Run:
+    run: Run = {key: {} for key in ("accuracy", "accuracy_ci", "accuracy_their_grader", "nfe")}
+    for steps, rows in graded.items():
+        correct, theirs, passes = (sum(row[key] for row in rows) for key in ("correct", "their_grader", "nfe"))
+        key, count, has_references = str(steps), len(rows), all(row["reference"] for row in rows)
+        run["accuracy"][key], run["accuracy_ci"][key] = proportion(correct, count)
+        run["accuracy_their_grader"][key] = theirs / count if has_references else None
+        run["nfe"][key] = passes / count
+    return run
+
+
+def _changes(graded: Graded, whole: Graded) -> Run:
+    run: Run = {"change": {}, "change_ci": {}}
+    for steps, rows in graded.items():
+        gaps = [row["correct"] - other["correct"] for row, other in zip(rows, whole[steps], strict=True)]
+        run["change"][str(steps)], run["change_ci"][str(steps)] = paired_change(
+            gaps.count(1), gaps.count(-1), len(gaps)
+        )
+    return run
+
+
 class _Evaluation:
     def __init__(self, job: Job, settings: PuzzlesSettings) -> None:
         self.job, self.settings = job, settings
         self.steps = axis(settings.sampler["steps"], "steps")
-        self.predictions: list[dict[str, Any]] = []
+        self.predictions: list[Row] = []
+        self.ablated: list[Row] = []
 
-    def _grade(self, name: str, source: PuzzleSource, problems: list[Problem], answers: dict[int, list[Answer]]) -> Run:
-        rules, count = source.rules, len(problems)
-        run: Run = {key: {} for key in ("accuracy", "accuracy_ci", "accuracy_their_grader", "nfe")}
-        for steps, given in answers.items():
-            rows: list[dict[str, Any]] = [
-                {
-                    "checkpoint": name,
-                    "steps": steps,
-                    "prompt": problem.prompt,
-                    "prediction": answer.text,
-                    "reference": problem.answer,
-                    "correct": rules.grade(problem.prompt, answer.text),
-                    "their_grader": rules.their_grade(problem.prompt, answer.text, problem.answer),
-                    "nfe": answer.nfe,
-                }
-                for problem, answer in zip(problems, given, strict=True)
-            ]
-            self.predictions += rows
-            correct, theirs, passes = (sum(row[key] for row in rows) for key in ("correct", "their_grader", "nfe"))
-            key, has_references = str(steps), all(problem.answer for problem in problems)
-            run["accuracy"][key], run["accuracy_ci"][key] = proportion(correct, count)
-            run["accuracy_their_grader"][key] = theirs / count if has_references else None
-            run["nfe"][key] = passes / count
-        return run | {"problems": count, "data": source.settings() | {"split": self.settings.split}}
+    def _ablate(
+        self, model: LanguageModel, rules: Puzzle, problems: list[Problem], samplers: dict[int, Sampler], whole: Graded
+    ) -> Run:
+        """`whole` holds the same problems' rows without any ablation."""
+        job, prompts = self.job, [problem.prompt for problem in problems]
+        graded: dict[str, Graded] = defaultdict(dict)
+        for steps, sampler in tqdm(samplers.items(), "Ablations", leave=False, disable=None):
+            for name, answers in ablated_answers(model, rules, prompts, sampler, job.seed, job.batch_size):
+                start = {"checkpoint": whole[steps][0]["checkpoint"], "ablation": name, "steps": steps}
+                graded[name][steps] = _rows(start, rules, problems, answers)
+                self.ablated += graded[name][steps]
+        if not graded:
+            log.info(f"{model.path} uses neither a latent nor a memory, so it has no ablations.")
+        elif "latent_dropped" in graded and model.spec.never_dropped_latent:
+            log.warning(f"{model.path} was trained with p_drop=0, so latent_dropped uses an untrained branch.")
+        return {name: _scores(rows) | _changes(rows, whole) for name, rows in graded.items()}
 
     def run(self, model: LanguageModel, name: str) -> Run:
         job, settings, outside = self.job, self.settings, model.spec.needs_examples
@@ -103,41 +135,30 @@ class _Evaluation:
             sampler: solve(model, prompts, sampler, job.seed, job.batch_size, few_shot)
             for sampler in tqdm(dict.fromkeys(samplers.values()), name, leave=False, disable=None)
         }
-        run = self._grade(name, source, problems, {steps: answers[sampler] for steps, sampler in samplers.items()})
+        graded = {
+            steps: _rows({"checkpoint": name, "steps": steps}, source.rules, problems, answers[sampler])
+            for steps, sampler in samplers.items()
+        }
+        self.predictions += chain(*graded.values())
+        run = _scores(graded) | {"problems": len(problems), "data": source.settings() | {"split": settings.split}}
+        if settings.ablations:
+            run["ablations"] = self._ablate(model, source.rules, problems, samplers, graded)
         sampler = {key: value for key, value in asdict(samplers[self.steps[0]]).items() if key != "steps"}
         shots = {"shots": settings.shots} if outside else {}
         return run | {"left_out": len(given) - len(problems), "sampler": sampler, **shots}
 
 
-def _report(runs: list[Run], path: Path) -> None:
-    rows = []
-    figure, (panel,) = panels(1, width=6.5)
-    for run in runs:
-        stepless = run["model"] in ("ar", "causal")
-        for steps, accuracy in list(run["accuracy"].items())[: 1 if stepless else None]:
-            (low, high), theirs = run["accuracy_ci"][steps], run["accuracy_their_grader"][steps]
-            scores = [f"{accuracy:.1%}", f"{low:.1%} to {high:.1%}", "-" if theirs is None else f"{theirs:.1%}"]
-            cost = ["-" if stepless else steps, f"{run['nfe'][steps]:.1f}"]
-            rows.append([run["checkpoint"], run["model"], *cost, *scores, str(run["problems"])])
-        keys = sorted(run["accuracy"], key=int)
-        values = [run["accuracy"][key] for key in keys]
-        errors = error_bars(values, [run["accuracy_ci"][key] for key in keys])
-        label, style = plain(f"{run['checkpoint'][-40:]} ({run['model']})"), "--" if stepless else "o-"
-        panel.errorbar([int(key) for key in keys], values, errors, fmt=style, capsize=3, label=label)
-    panel.set_xscale("log", base=2)
-    panel.set_xticks([int(key) for key in runs[0]["accuracy"]])
-    panel.xaxis.set_major_formatter(ScalarFormatter())
-    panel.set(xlabel="steps or loops", ylabel="accuracy, with its 95% interval", ylim=(-0.02, 1.02))
-    panel.legend(frameon=False, fontsize="small")
-    save(figure, path)
-    header = ["run", "model", "steps", "passes", "accuracy", "95% interval", "their grader", "problems"]
-    print_table("Accuracy by the rules, and by the grader of HKUNLP/diffusion-vs-ar", header, rows)
+def _report(job: Job, runs: list[Run]) -> None:
+    print_tables(runs)
+    plot_runs(job, runs)
 
 
 @register("task", "puzzles")
 def evaluate(job: Job, settings: PuzzlesSettings) -> list[Run]:
     evaluation = _Evaluation(job, settings)
     runs = [entry | evaluation.run(model, entry["checkpoint"]) for model, entry in job.models()]
-    write_text(job.new_file("predictions.jsonl"), "".join(json.dumps(row) + "\n" for row in evaluation.predictions))
-    _report(runs, job.new_file("puzzles.png"))
+    for name, rows in (("predictions.jsonl", evaluation.predictions), ("ablations.jsonl", evaluation.ablated)):
+        if rows:
+            write_text(job.new_file(name), "".join(json.dumps(row) + "\n" for row in rows))
+    _report(job, runs)
     return runs
