@@ -17,7 +17,7 @@ micro_batch_size: null  # the most sequences in one pass on one device; null is 
 max_steps: 1000  # this and every interval count optimizer steps
 seed: 1
 output_dir: null  # null is runs/<model>-<size>-<data>-<hash of the settings>; the same command resumes
-checkpoint: null  # a model to fine-tune
+checkpoint: null  # a model to fine-tune: one of ours, or a transformers model by its hub id or folder
 dry_run: false  # check the config and data and print the costs, without training
 allow_changes: false  # resume although the optimizer or the loss has other settings
 former: {}  # set by an experiment whose recipe has changed: the values with which its earlier runs resume
@@ -44,6 +44,11 @@ model:
   experts: 2  # moedit
   active_experts: 1
   loops: 3  # looped: runs of the blocks in training; `steps` sets them in sampling
+
+lora:  # for a transformers model: freeze it, and train low-rank adapters
+  rank: null  # null trains every weight
+  alpha: null  # the adapters are scaled by alpha / rank; null is the rank
+  targets: null  # names of linear layers, as in [q_proj,v_proj]; null is all but the vocabulary's
 
 encoder:
   name: null  # any hub id or folder; null is the lookup table

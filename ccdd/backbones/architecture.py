@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ccdd.backbones.pretrained import Base
 from ccdd.common.errors import require
 from ccdd.diffusion.settings import JumpLatents
 
@@ -12,7 +13,7 @@ IMPORTED_FORMS = ("tanh_gelu", "normed_input", "normed_output", "renormalised_ro
 
 @dataclass(frozen=True)
 class Architecture:
-    kind: str  # a registered backbone, or `outside`
+    kind: str  # a registered backbone; `outside`; or `pretrained`, which is an outside model that trains
     vocab_size: int
     mask_id: int
     width: int
@@ -38,10 +39,11 @@ class Architecture:
     # What passes in a row need.
     jumps: JumpLatents | None = None  # it reads its latent through the head, and can jump
     memory: bool = False  # a pass also reads the last one's final state
+    base: Base | None = None  # the transformers model that it was tuned from
 
     def __post_init__(self) -> None:
         require(
-            self.kind == "outside" or self.width % (2 * self.heads) == 0,
+            self.kind in ("outside", "pretrained") or self.width % (2 * self.heads) == 0,
             f"size.width={self.width} does not split into {self.heads} heads of even size. "
             "Make it a multiple of 2 × size.heads.",
         )

@@ -67,7 +67,7 @@ class _ChunkedLoss(torch.autograd.Function):
             d_weight, d_logits, last = None, inputs.new_empty(0, len(weight)), inputs[:0]
             least = 2 * weight.shape[1] // dtype.itemsize  # rows whose logits take half the bytes of the weights
             for rows in chunks(hidden, len(weight), least):
-                if len(last):
+                if len(last) and ctx.needs_input_grad[1]:
                     d_weight = _add_product(d_weight, d_logits.T, last, weight.dtype)
                 del d_logits  # before the next chunk is made
                 loss, d_logits = _in_slabs(loss_and_gradient, F.linear(last := inputs[rows], matrix, offset), rows)
@@ -80,6 +80,8 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
         (d_hidden, d_weight, d_bias, d_logits, last), ctx.kept = ctx.kept, None  # handed over, and so not copied
+        if not ctx.needs_input_grad[1]:  # a frozen head
+            return d_hidden.mul_(d_total), None, d_bias.mul_(d_total), None
         with torch.autocast(d_total.device.type, enabled=False):
             scaled = (last.to(d_bias.dtype) * d_total).to(last.dtype)
             d_weight = _add_product(
@@ -181,3 +183,24 @@ class VocabularyHead(nn.Module):
             return loss.detach(), torch.autograd.grad(loss, logits)[0]
 
         return self.chunked_loss(hidden, loss_and_gradient)
+
+
+class BorrowedHead(VocabularyHead):
+    """A pretrained model's last linear layer, in float32. Only the mask is never predicted."""
+
+    def __init__(self, layer: nn.Linear, mask_id: int) -> None:
+        super().__init__(0, 0, mask_id)
+        for name, weight in (("weight", layer.weight), ("bias", layer.bias)):
+            as_it_is = weight is None or weight.dtype == torch.float32  # which keeps it tied to the embedding
+            self.register_parameter(name, weight if as_it_is else nn.Parameter(weight.float(), weight.requires_grad))
+        self.banned = torch.arange(layer.out_features) == mask_id
+
+    def offset(self) -> Tensor:
+        bias = torch.zeros_like(self.banned, dtype=self.weight.dtype) if self.bias is None else self.bias
+        return bias.masked_fill(self.banned, -torch.inf)
+
+    def chunked_loss(self, hidden: Tensor, loss_and_gradient: LossAndGradient) -> Tensor:
+        """GPT-2's logits lie near −100, where bfloat16 steps by 0.5. Centring them changes no probability."""
+        rounded = torch.is_autocast_enabled(hidden.device.type)
+        matrix = self.weight - self.weight.detach().mean(0) if rounded else self.weight
+        return _ChunkedLoss.apply(hidden, matrix, self.offset(), loss_and_gradient)

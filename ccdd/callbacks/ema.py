@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ccdd.common.errors import require
+from ccdd.modules.optimizing import stored_parameters
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class EMA(Callback):
         earlier = self.averages if module is self.module else self.restored
         if module is not self.module:
             module.register_load_state_dict_post_hook(self._forget)
-        self.module, self.weights, self.averages = module, dict(module.named_parameters()), {}
+        self.module, self.weights, self.averages = module, stored_parameters(module), {}
         for name, weight in self.weights.items():
             average = earlier.get(name, weight)
             if isinstance(weight, DTensor) and not isinstance(average, DTensor):
@@ -93,8 +94,8 @@ class EMA(Callback):
             whole = average.full_tensor() if isinstance(average, DTensor) else average  # every rank takes part
             if pl_module.global_rank == 0:
                 wholes[id(self.weights[name])] = whole.cpu()
-        named = pl_module.named_parameters(remove_duplicate=False)
-        checkpoint["ema"] = checkpoint["state_dict"] | {name: wholes[id(w)] for name, w in named if id(w) in wholes}
+        named, state = pl_module.named_parameters(remove_duplicate=False), checkpoint["state_dict"]
+        checkpoint["ema"] = state | {name: wholes[id(w)] for name, w in named if id(w) in wholes and name in state}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.module, self.restored = None, checkpoint.get("ema", {})

@@ -20,6 +20,7 @@ class Settings:
     checkpoint: str
     weights: Weights
     output_dir: str | None
+    merge: bool = True
 
 
 def run(config: dict[str, Any], chosen: list[str]) -> None:
@@ -33,11 +34,16 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
     from ccdd.models.model import LanguageModel
     from ccdd.models.native import write_export
 
-    model = LanguageModel(location, Loading(pick_device("cpu"), settings.weights))
+    model = LanguageModel(location, Loading(pick_device("cpu"), settings.weights, "32-true"))
     require(not model.spec.is_outside, f"{model.path} is a transformers model already, so there is nothing to export.")
+    base = model.spec.architecture.base
+    require(
+        settings.merge or base is None or base.lora,
+        f"{model.path} has no adapters to keep apart from its base. Leave out merge=false.",
+    )
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as partial:
-        write_export(model.opened, Path(partial))
+        write_export(model.opened, Path(partial), settings.merge)
         for file in sorted(Path(partial).iterdir(), key=lambda file: file.name == "config.json"):
             file.rename(folder / file.name)  # the config last, so a folder that has one is whole
     log.info(f"Exported the {model.weights} weights to {folder}")

@@ -146,7 +146,8 @@ class _Bench:
 def _subjects(job: Job, settings: SpeedSettings) -> Iterator[tuple[Run, ModelSpec]]:
     yield from (({"checkpoint": name, "model": spec.name}, spec) for name, spec in settings.specs)
     for model, entry in job.models():
-        require(not model.spec.is_outside, f"{model.path} is an outside model, and task=speed times ours.")
+        own = not model.spec.is_outside and model.spec.architecture.base is None
+        require(own, f"{model.path} is an outside model, or was tuned from one, and task=speed times ours.")
         spec = model.spec
         if spec.encoder is not None and spec.encoder["name"] is not None:
             log.info(f"{model.path} is timed without its encoder, as it trains from the latent cache.")

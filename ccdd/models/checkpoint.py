@@ -10,7 +10,7 @@ from typing import Any
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.storage import atomic_write
 
-FORMAT = 2
+FORMAT = 3
 FOLDER, LAST, PREVIOUS, BEST = "checkpoints", "last.ckpt", "previous.ckpt", "best.ckpt"
 ZIP_FOLDER_FLAG = 0x10
 

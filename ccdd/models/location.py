@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 HUB_ID = re.compile(r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 CONFIG = "config.json"
+MERGED = "ccdd_merged"  # in the config of a transformers folder that `ccdd export` wrote
+OURS = "diffusion/"  # where such a folder has our own files
 
 
 @dataclass(frozen=True)
@@ -125,4 +127,6 @@ def locate(checkpoint: str | Path) -> Location:
         return Location("ckpt", str(find_checkpoint(path)))
     config = location.json(CONFIG)
     require(isinstance(config.get("model_type"), str), f"The {CONFIG} of {location.name} names no model_type.")
+    if config.get(MERGED) and location.file(OURS + CONFIG):  # a copy that transformers saved keeps only the mark
+        return Location("ccdd", location.name, location.revision, location.json(OURS + CONFIG))
     return Location(config["model_type"], location.name, location.revision, config)

@@ -76,6 +76,8 @@ class LanguageModel(Model):
     @cached_property
     def weights_key(self) -> str:
         """The same on any machine. Of an outside model it covers the norms, which no precision or quantizing alters."""
+        if base := self.spec.architecture.base:
+            return fingerprint(base.sha256, digest(self.opened.denoiser.state_dict().values()))
         weights = self.opened.denoiser.parameters()
         return (
             digest(w.bfloat16() for w in weights if w.ndim == 1 and not w.is_meta)

@@ -1,7 +1,7 @@
 """Our own models: checkpoints, and exported folders. docs/checkpoints.md gives both formats."""
 
-import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,17 @@ from torch import Tensor
 from ccdd import __version__
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.hub import with_data_commit
+from ccdd.common.storage import file_sha256
 from ccdd.models.checkpoint import read_checkpoint
-from ccdd.models.location import CONFIG, Loading, Location, Opened
+from ccdd.models.huggingface.adapted import Adapted
+from ccdd.models.huggingface.merging import write_merged
+from ccdd.models.huggingface.pinning import place_of
+from ccdd.models.location import CONFIG, OURS, Loading, Location, Opened
+from ccdd.models.networks import network_with
 from ccdd.models.spec import ModelSpec
-from ccdd.models.weights import backbone_with, read_tensors
+from ccdd.models.weights import read_tensors
 
-EXPORT_FORMAT = 2  # format 1 has no checksums
+EXPORT_FORMAT = 3  # format 1 has no checksums
 WEIGHTS, TOKENIZER = "model.safetensors", "tokenizer.json"
 PRIVATE = ("output_dir", "cache_dir", "checkpoint", "logger")  # these describe the user's machine, not the model
 
@@ -28,26 +33,20 @@ def open_checkpoint(location: Location, loading: Loading) -> Opened:
     weights, stored = "ema" if loading.weights != "raw" and "ema" in contents else "raw", contents["ccdd"]
     state = contents["ema" if weights == "ema" else "state_dict"]
     spec = ModelSpec.from_state(stored["model"])
-    backbone = backbone_with(
-        spec.architecture, {k.removeprefix("denoiser."): v for k, v in state.items()}, location.name
-    )
+    state = {key.removeprefix("denoiser."): value for key, value in state.items()}
+    backbone = network_with(spec.architecture, state, location.name, loading.bf16(outside=False))
     config = with_data_commit(stored["config"], stored.get("commits", {}))
     return Opened(
         spec, backbone, config, stored["valid_key"], contents["global_step"], weights, data_key=stored["data_key"]
     )
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _verify_files(location: Location) -> None:
+def _verify_files(location: Location, folder: str) -> None:
     checksums: Any = location.config.get("sha256")
     require(isinstance(checksums, dict), f"The {CONFIG} of {location.name} has lost its checksums. Export it again.")
     for name in (WEIGHTS, TOKENIZER):
         require(
-            _checksum(path := location.needed(name)) == checksums.get(name),
+            file_sha256(path := location.needed(folder + name)) == checksums.get(name),
             f"{path} is cut off, damaged or changed: it does not match its checksum in {CONFIG}.\n"
             "Copy or download it again, or export the model again.",
         )
@@ -56,12 +55,13 @@ def _verify_files(location: Location) -> None:
 def open_export(location: Location, loading: Loading) -> Opened:
     stored, version = location.config, location.config.get("format")
     require(
-        version in (1, EXPORT_FORMAT),
+        version in range(1, EXPORT_FORMAT + 1),
         f"{location.name} has export format {version}, and this release reads up to {EXPORT_FORMAT}. Upgrade ccdd.",
     )
+    folder = OURS if stored.get("merged") else ""
     if version != 1:
-        _verify_files(location)
-    state, backend = read_tensors(location.needed(WEIGHTS)), location.needed(TOKENIZER).read_bytes()
+        _verify_files(location, folder)
+    state, backend = read_tensors(location.needed(folder + WEIGHTS)), location.needed(folder + TOKENIZER).read_bytes()
     targets = {key.removeprefix("encoder."): state.pop(key) for key in list(state) if key.startswith("encoder.")}
     try:
         model = stored["model"]
@@ -74,14 +74,16 @@ def open_export(location: Location, loading: Loading) -> Opened:
         raise UserError(
             f"The {CONFIG} or {TOKENIZER} of {location.name} is damaged ({first_line(error)}). Export it again."
         ) from error
-    return Opened(spec, backbone_with(spec.architecture, state, location.name), *details)
+    if folder and (base := spec.architecture.base):
+        spec = spec.with_base(replace(base, **place_of(location)))
+    return Opened(spec, network_with(spec.architecture, state, location.name, loading.bf16(outside=False)), *details)
 
 
-def _card(opened: Opened, tensors: dict[str, Tensor]) -> str:
+def _card(opened: Opened, config: str) -> str:
     spec, shape = opened.spec, opened.spec.architecture
     tags = ["ccdd", "diffusion-language-model" if spec.process.diffuses else "baseline"]
     front = yaml.safe_dump({"library_name": "ccdd", "pipeline_tag": "text-generation", "tags": tags})
-    count = sum(tensor.numel() for key, tensor in tensors.items() if not key.startswith("encoder."))
+    count = sum(weight.numel() for weight in opened.denoiser.parameters())
     targets = "none" if not spec.is_joint else (spec.encoder or {"name": "not recorded"})["name"] or "a lookup table"
     facts = {
         "Model": f"{spec.name}, width {shape.width}, depth {shape.depth}, {count:,} parameters",
@@ -90,18 +92,28 @@ def _card(opened: Opened, tensors: dict[str, Tensor]) -> str:
         "Weights": f"{opened.weights}" + ("" if opened.step is None else f", after {opened.step:,} steps"),
         "Default sampler": f"{spec.sampler.steps} steps, reveal={spec.sampler.reveal}",
     }
+    if base := shape.base:
+        facts["Tuned from"] = Path(base.name).name if base.commit is None else f"{base.name}@{base.commit}"
     # Indented, so that a name shows as text and never as markup.
     lines = "".join(f"    {name + ':':17}{' '.join(value.split())}\n" for name, value in facts.items())
     return (
         f"---\n{front}---\n\n# A {spec.name} language model\n\nExported by ccdd {__version__}. "
-        f"`{CONFIG}` holds the training settings. This card reports no evaluation.\n\n{lines}\n"
+        f"The training settings are in `{config}`. This card reports no evaluation.\n\n{lines}\n"
         '```python\nimport ccdd\n\nprint(ccdd.load("<this folder or its hub id>").generate(num_samples=4))\n```\n'
     )
 
 
-def write_export(opened: Opened, folder: Path) -> None:
-    model = opened.spec.state()
-    tensors = {key: value.detach().cpu().contiguous().clone() for key, value in opened.denoiser.state_dict().items()}
+def write_export(opened: Opened, folder: Path, merge: bool = False) -> None:
+    """With `merge`, a model on a transformers base becomes a transformers folder, with our files in a subfolder."""
+    spec, network, state = opened.spec, opened.denoiser, opened.denoiser.state_dict()
+    merged = merge and isinstance(network, Adapted)
+    (folder / "README.md").write_text(_card(opened, OURS * merged + CONFIG), encoding="utf-8")
+    if merged and isinstance(network, Adapted):
+        base, state = write_merged(network, spec.tokenizer, folder)
+        spec, folder = spec.with_base(base), folder / OURS
+        folder.mkdir()
+    model, private = spec.state(), PRIVATE + ("lora",) * merged
+    tensors = {key: value.detach().cpu().contiguous().clone() for key, value in state.items()}
     if model["encoder"] is not None:
         held = {key: value for key, value in model["encoder"].items() if isinstance(value, Tensor)}
         tensors |= {f"encoder.{key}": value.contiguous() for key, value in held.items()}
@@ -111,13 +123,13 @@ def write_export(opened: Opened, folder: Path) -> None:
     config: dict[str, Any] = {
         "model_type": "ccdd",
         "format": EXPORT_FORMAT,
-        "sha256": {name: _checksum(folder / name) for name in (WEIGHTS, TOKENIZER)},
+        "merged": merged,
+        "sha256": {name: file_sha256(folder / name) for name in (WEIGHTS, TOKENIZER)},
         "model": model,
-        "training": {key: value for key, value in opened.config.items() if key not in PRIVATE},
+        "training": {key: value for key, value in opened.config.items() if key not in private},
         "valid_key": opened.valid_key,
         "step": opened.step,
         "weights": opened.weights,
     }
-    (folder / "README.md").write_text(_card(opened, tensors), encoding="utf-8")
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors leaves it readable by its owner alone

@@ -1,9 +1,10 @@
 """All that a model is besides its weights."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ccdd.backbones.architecture import Architecture
+from ccdd.backbones.pretrained import Base
 from ccdd.common.registry import lookup, name_of
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.objective import Objective
@@ -30,7 +31,7 @@ class ModelSpec:
 
     @property
     def is_outside(self) -> bool:
-        """Whether the network is a transformers model, which can be neither trained nor exported here."""
+        """Whether the network is a transformers model as it came, and not one that was tuned here."""
         return self.architecture.kind == "outside"
 
     @property
@@ -67,6 +68,9 @@ class ModelSpec:
             return self.framing
         return self.framing._replace(start=()) if self.tokenizer.chat.is_plain else Framing()
 
+    def with_base(self, base: Base) -> "ModelSpec":
+        return replace(self, architecture=replace(self.architecture, base=base))
+
     def state(self) -> dict[str, Any]:
         """Tensors and plain values."""
         records = {name: asdict(getattr(self, name)) for name in ("architecture", "process", "objective", "sampler")}
@@ -80,8 +84,9 @@ class ModelSpec:
         process = state["process"]
         schedule, objective = dict(process["schedule"]), dict(state["objective"])
         clocks = lookup("schedule", schedule.pop("registered", "lagged"))(**schedule)
+        base = state["architecture"].get("base")
         records = {
-            "architecture": Architecture(**state["architecture"]),
+            "architecture": Architecture(**{**state["architecture"], "base": base and Base.from_state(base)}),
             "process": Process(
                 TokenProcess(**process["tokens"]), clocks, process["decoding"], process.get("block_length")
             ),

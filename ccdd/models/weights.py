@@ -43,12 +43,12 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise UserError(f"{path} is cut off or damaged ({first_line(error)}).\nCopy it again.") from error
 
 
-def load_strictly(network: nn.Module, state: Mapping[str, Tensor], name: str) -> None:
+def load_strictly(network: nn.Module, state: Mapping[str, Tensor], name: str, assign: bool = True) -> None:
     wanted = network.state_dict()
     shapes = {key: (state[key].shape, wanted[key].shape) for key in wanted.keys() & state.keys()}
     wrong = {key: pair for key, pair in shapes.items() if pair[0] != pair[1]}
     refuse_misfits(name, wanted.keys() - state.keys(), state.keys() - wanted.keys(), wrong)
-    network.load_state_dict({key: value.to(wanted[key].dtype) for key, value in state.items()}, assign=True)
+    network.load_state_dict({key: value.to(wanted[key].dtype) for key, value in state.items()}, assign=assign)
 
 
 class _Uninitialised(TorchFunctionMode):

@@ -12,7 +12,6 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from ccdd.backbones.build import build_backbone
 from ccdd.backbones.experts import choose_dispatch
 from ccdd.common.devices import repays_compiling
 from ccdd.common.errors import require
@@ -27,8 +26,10 @@ from ccdd.encoders.base import Encoder
 from ccdd.encoders.build import restore_encoder
 from ccdd.models.checkpoint import FORMAT, find_checkpoint, read_checkpoint
 from ccdd.models.held_out import samples_of
+from ccdd.models.huggingface.adapted import Adapted
 from ccdd.models.likelihood import Likelihoods, clean_batch
 from ccdd.models.model import Model
+from ccdd.models.networks import build_network
 from ccdd.models.spec import ModelSpec
 from ccdd.modules.optimizing import MakeOptimizer, MakeScheduler, OptimizingModule
 from ccdd.modules.settings import Recipe
@@ -56,7 +57,7 @@ class DiffusionModule(OptimizingModule):
         super().__init__(recipe, optimizer, scheduler)
         self.spec, self.encoder, self.run = spec, encoder, run
         torch.manual_seed(derive_seed("weights", recipe.seed))
-        self.denoiser = build_backbone(spec.architecture)
+        self.denoiser = build_network(spec.architecture)
         self.denoiser.activation_checkpointing = recipe.activation_checkpointing
         self.compiled = False
         self.latest: dict[str, float] = {}
@@ -90,6 +91,9 @@ class DiffusionModule(OptimizingModule):
         recipe, length = self.recipe, self.spec.seq_len
         flops = self.denoiser.training_flops(steps * recipe.batch_size * length, length, 0)
         wanted = repays_compiling(device, steps, flops) if recipe.compile == "auto" else recipe.compile
+        if isinstance(self.denoiser, Adapted):
+            self.denoiser.use_precision(bf16)
+            wanted = recipe.compile is True  # not every transformers model gains from it, or compiles at all
         self.denoiser.tune(
             choose_dispatch(recipe.experts, self.spec.architecture, device, bf16), wanted and not self.compiled
         )

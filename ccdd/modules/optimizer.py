@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ccdd.backbones.base import Backbone
 from ccdd.common.errors import require
+from ccdd.models.networks import Network
 from ccdd.modules.muon import Muon
 from ccdd.modules.settings import OptimizerSettings
 
 
 def build_optimizer(
-    settings: OptimizerSettings, backbone: Backbone, bf16: bool, weights: Iterable[nn.Parameter] | None = None
+    settings: OptimizerSettings, backbone: Network, bf16: bool, weights: Iterable[nn.Parameter] | None = None
 ) -> torch.optim.Optimizer:
     """`weights` are the backbone's, unless a module has more."""
     weights = weights or backbone.parameters()

@@ -8,8 +8,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ccdd.backbones.base import Backbone
 from ccdd.data.module import ENDLESS
+from ccdd.models.networks import Network
 from ccdd.modules.optimizer import build_optimizer, clip_gradients, set_hyperparameters
 from ccdd.modules.settings import Recipe
 
@@ -17,10 +17,16 @@ MakeOptimizer = Callable[[Iterator[nn.Parameter]], Optimizer]
 MakeScheduler = Callable[[Optimizer], Any]  # a scheduler that steps with the optimizer, or Lightning's dict for one
 
 
+def stored_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """All but those of a frozen base, which have no optimizer state, no average and no place in a checkpoint."""
+    stored = module.state_dict().keys()
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad or name in stored}
+
+
 class OptimizingModule(LightningModule):
     """The recipe's schedule drives the recipe's optimizer. One that a user makes or schedules is left as it is."""
 
-    denoiser: Backbone
+    denoiser: Network
 
     def __init__(self, recipe: Recipe, optimizer: MakeOptimizer | None, scheduler: MakeScheduler | None) -> None:
         super().__init__()
@@ -34,11 +40,11 @@ class OptimizingModule(LightningModule):
         return self.trainer.precision == "bf16-mixed"
 
     def configure_optimizers(self) -> Any:
-        settings = self.recipe.optimizer
+        settings, weights = self.recipe.optimizer, iter(stored_parameters(self).values())
         if self.make_optimizer is None:
-            optimizer = build_optimizer(settings, self.denoiser, self.bf16, self.parameters())
+            optimizer = build_optimizer(settings, self.denoiser, self.bf16, weights)
         else:
-            optimizer = self.make_optimizer(self.parameters())
+            optimizer = self.make_optimizer(weights)
         from_recipe = self.make_optimizer is None or settings.external is not None
         if from_recipe:
             set_hyperparameters(optimizer, settings, settings.warmup_steps, settings.warmup_steps)

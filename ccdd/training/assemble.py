@@ -35,6 +35,7 @@ from ccdd.puzzles.fixed.spelling import Spelling
 from ccdd.puzzles.source import PuzzleSource
 from ccdd.sampling.rules import make_rule
 from ccdd.sampling.times import sampling_times
+from ccdd.training.pretrained import on_base
 from ccdd.training.settings import LossSettings, ScheduleSettings, TrainSettings
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,13 @@ def make_spec(
 ) -> ModelSpec:
     kind = settings.model.kind
     architecture = settings.architecture(tokenizer.vocab_size, tokenizer.mask_id, 0 if encoder is None else encoder.dim)
-    if earlier is not None:
+    if earlier is not None and earlier.architecture.base is not None:
+        architecture = on_base(settings, architecture, earlier.architecture, tokenizer, layout)
+    elif earlier is not None:
+        require(
+            not settings.lora.rank,
+            f"lora.rank is for transformers models, and {settings.checkpoint} is one of our own. Leave it out.",
+        )
         positions = earlier.architecture.learned_positions
         require(
             not positions or settings.seq_len <= positions,

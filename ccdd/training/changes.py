@@ -33,7 +33,7 @@ BINDING = (
 INHERITED = (
     *("model", "size", "tokenizer", "encoder", "schedule", "noise", "p_uniform", "latent_path", "latent_masking"),
     *("p_r", "p_drop", "loss", "seq_len", "sampler", "layers", "optimizer.lr", "optimizer.warmup_steps"),
-    "block_length",
+    *("block_length", "lora"),
 )
 # What a joint model that starts from an MDLM chooses for itself.
 JOINT = (

@@ -13,7 +13,9 @@ from ccdd.data.batch import Batch
 from ccdd.data.module import TextDataModule
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import ContextualEncoder
+from ccdd.models.huggingface.adapted import Adapted
 from ccdd.modules.base import DiffusionModule
+from ccdd.modules.optimizing import stored_parameters
 from ccdd.training.settings import TrainSettings
 from ccdd.training.trainer import world_size
 
@@ -60,13 +62,19 @@ def estimate(
         encoding = seconds_for(lambda: cache.encoder(batch.tokens, batch.attention_mask), device, 2) / rows
         batch = replace(batch, latents=cache.encoder(batch.tokens, batch.attention_mask))
     bf16 = uses_bf16(settings.trainer.precision, device)
+    if isinstance(module.denoiser, Adapted):
+        module.denoiser.use_precision(bf16)
     activations = _trial(module, batch, bf16) * pass_rows / rows
     step = seconds_for(lambda: _trial(module, batch, bf16), device, 2) * share / rows
 
     parameters = sum(weight.numel() for weight in module.parameters())
     blocks = sum(weight.numel() for weight in module.denoiser.blocks.parameters())
-    stored = 4 * parameters * (4 if settings.ema else 3)  # weights, two moments and the average
-    state = (stored + 4 * parameters) / (devices if settings.trainer.strategy == "fsdp" else 1)
+    trained = sum(weight.numel() for weight in stored_parameters(module).values())
+    stored = 4 * trained * (4 if settings.ema else 3)  # weights, two moments and the average
+    # In memory the gradients come on top, and a frozen base.
+    state = (stored + sum(weight.nbytes for weight in module.parameters())) / (
+        devices if settings.trainer.strategy == "fsdp" else 1
+    )
     logits = (
         4
         * len(head.weight)
@@ -80,7 +88,8 @@ def estimate(
     sequences = settings.max_steps * settings.batch_size
 
     report = {
-        "parameters": f"{parameters:,} ({blocks:,} in the blocks)",
+        "parameters": f"{parameters:,} ({blocks:,} in the blocks)"
+        + f", of which {trained:,} train" * (trained < parameters),
         "batch": f"{settings.batch_size} × {settings.seq_len} tokens: {devices} device(s), "
         f"{-(-share // pass_rows)} pass(es) of up to {pass_rows} sequences each",
         "tokens to train on": f"{sequences * settings.seq_len:,}",

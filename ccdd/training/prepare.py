@@ -14,25 +14,30 @@ from ccdd.common.options import validated
 from ccdd.data.corpus import Source
 from ccdd.data.module import TextDataModule
 from ccdd.data.sources.build import make_source
-from ccdd.models.model import LanguageModel, load
+from ccdd.models.huggingface.pinning import open_as_base
+from ccdd.models.loading import OPENERS, open_model
+from ccdd.models.location import Loading, Opened, locate
 from ccdd.models.spec import ModelSpec
 from ccdd.modules.base import DiffusionModule
 from ccdd.training import assemble
 from ccdd.training.changes import inherit
 from ccdd.training.extensions import without_import_paths
+from ccdd.training.pretrained import starting_config
 from ccdd.training.settings import TrainSettings
 from ccdd.training.start import calibrate_jumps, start_at_unigram, start_from
 
 log = logging.getLogger(__name__)
 
 
-def load_parent(config: dict[str, Any], defaults: dict[str, Any], chosen: list[str]) -> LanguageModel:
+def load_parent(config: dict[str, Any], defaults: dict[str, Any], chosen: list[str]) -> Opened:
     """The model to fine-tune. `config` takes over its settings, except the `chosen` ones."""
-    parent = load(str(config["checkpoint"]), device="cpu")
-    require(
-        not parent.spec.is_outside,
-        f"{parent.path} is a transformers model. It can be sampled and evaluated here, but not trained.",
-    )
+    location = locate(str(config["checkpoint"]))
+    if location.kind in OPENERS:
+        parent = open_model(location, Loading(torch.device("cpu"), precision="bf16-mixed"))  # a base stays as stored
+        require(not parent.spec.is_outside, f"{location.name} can be sampled and evaluated here, but not trained.")
+    else:
+        parent = open_as_base(location)
+        parent = replace(parent, config=starting_config(parent.spec.architecture, config))
     inherit(config, parent.config, defaults, chosen)
     return parent
 
@@ -83,7 +88,7 @@ def new_module(
     config: dict[str, Any],
     data: TextDataModule,
     earlier: ModelSpec | None,
-    parent: LanguageModel | None,
+    parent: Opened | None,
     device: torch.device,
     module_class: type[DiffusionModule] | None = None,
 ) -> DiffusionModule:
@@ -93,7 +98,7 @@ def new_module(
     run = {"config": without_import_paths(config), "data_key": data.key, "valid_key": data.valid.key}
     module = assemble.make_module(settings, spec, encoder, run, module_class)
     if parent is not None:
-        start_from(module.denoiser, parent)
+        start_from(module.denoiser, parent, str(settings.checkpoint))
     elif earlier is None and spec.architecture.modern:
         start_at_unigram(module.denoiser, data)
     unread = earlier is None or not earlier.architecture.jumps

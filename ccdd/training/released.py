@@ -7,6 +7,7 @@ from typing import Any
 ADDED_KEYS: dict[str, Any] = {
     "layers": "dit",
     "block_length": None,
+    **dict.fromkeys(("lora.rank", "lora.alpha", "lora.targets")),
     "model.backbone": None,
     "model.options": {},
     "loss.name": "denoising",

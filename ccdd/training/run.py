@@ -17,6 +17,7 @@ from ccdd.data.sources.build import with_reading_of
 from ccdd.evaluation.tables import print_table
 from ccdd.models.checkpoint import FOLDER, LAST
 from ccdd.models.spec import ModelSpec
+from ccdd.modules.optimizing import stored_parameters
 from ccdd.training import assemble
 from ccdd.training.changes import check_resume, identity, inherit, keep_former_recipe
 from ccdd.training.commits import Commits
@@ -131,7 +132,11 @@ def _train(
     if changes:
         log.info("\n".join(["These settings have changed:", *changes]))
     count = sum(weight.numel() for weight in module.parameters())
-    log.info(f"Training {spec.name} ({count:,} parameters, {spec.tokenizer.vocab_size:,} tokens) in {folder.path}")
+    trained = sum(weight.numel() for weight in stored_parameters(module).values())
+    share = f"{trained:,} of " if trained < count else ""
+    log.info(
+        f"Training {spec.name} ({share}{count:,} parameters, {spec.tokenizer.vocab_size:,} tokens) in {folder.path}"
+    )
     module.run["run_id"] = folder.run_id()
     trainer = make_trainer(settings, folder, module, data, device, analyses, additions)
     if is_first_rank():

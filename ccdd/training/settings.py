@@ -64,6 +64,16 @@ class Size:
 
 
 @dataclass(frozen=True)
+class LoraSettings:
+    rank: PositiveInt | None = None
+    alpha: PositiveFloat | None = None
+    targets: Annotated[list[str], Field(min_length=1)] | None = None
+
+    def __post_init__(self) -> None:
+        require(self.rank or not (self.alpha or self.targets), "lora.alpha and lora.targets need lora.rank. Set it.")
+
+
+@dataclass(frozen=True)
 class TokenizerSettings:
     name: str | None
     revision: str | None
@@ -149,6 +159,7 @@ class TrainSettings:
     callbacks: dict[str, dict[str, Any] | None] = field(default_factory=dict, kw_only=True)
     plugins: list[str] = field(default_factory=list, kw_only=True)
     checkpoint: str | None
+    lora: LoraSettings = field(default=LoraSettings(), kw_only=True)
     output_dir: str | None
     cache_dir: str | None
     workers: PositiveInt | None
@@ -163,6 +174,10 @@ class TrainSettings:
         ObjectiveOptions(**self.objective_options())
         ScheduleOptions(**self.schedule_options())
         self.architecture(vocab_size=1, mask_id=0, latent_dim=0)
+        require(
+            self.checkpoint or not self.lora.rank,
+            "lora.rank adapts a pretrained model. Name one, as in checkpoint=answerdotai/ModernBERT-base.",
+        )
         kind = self.model.kind
         require(
             self.noise == "mask" or (kind.decoding == "diffusion" and not kind.latents_only),

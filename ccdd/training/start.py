@@ -11,7 +11,9 @@ from ccdd.data.batch import Batch
 from ccdd.data.module import TextDataModule
 from ccdd.encoders.base import Encoder, LookupEncoder
 from ccdd.encoders.contextual import READ_TOKENS
-from ccdd.models.model import LanguageModel
+from ccdd.models.huggingface.adapted import Adapted
+from ccdd.models.location import Opened
+from ccdd.models.networks import Network
 
 log = logging.getLogger(__name__)
 UNIGRAM_TOKENS = 2**18  # counted for the head's first bias
@@ -34,14 +36,27 @@ def _with_latent_path(joint: Backbone, tokens_only: dict[str, Tensor]) -> dict[s
     return {key: torch.zeros_like(value) if key.startswith(silenced) else value for key, value in state.items()}
 
 
-def start_from(backbone: Backbone, parent: LanguageModel) -> None:
-    state = parent.opened.denoiser.state_dict()
-    log.info(f"Fine-tuning the {parent.weights} weights of {parent.path}.")
+def _start_on_base(network: Adapted, parent: Opened) -> None:
+    """What the parent lacks stays at zero: new adapters, or a new latent path."""
+    earlier = parent.spec.architecture.base
+    if parent.spec.is_outside or (earlier is not None and earlier.frozen and not network.base.frozen):
+        network.start()
+    network.load_state_dict(network.state_dict() | parent.denoiser.state_dict())
+    if not parent.spec.is_joint:
+        network.measure_embedding()
+
+
+def start_from(backbone: Network, parent: Opened, path: str) -> None:
+    log.info(f"Fine-tuning the {parent.weights} weights of {path}.")
+    if isinstance(backbone, Adapted):
+        _start_on_base(backbone, parent)
+        return
+    state = parent.denoiser.state_dict()
     if backbone.latent_dim and not parent.spec.is_joint:
         state = _with_latent_path(backbone, state)
         log.info("The latent's weights are new. They start with no effect on the tokens.")
     elif parent.spec.is_joint and parent.spec.encoder is None:
-        log.warning(f"The targets of {parent.path} cannot be made again, so it will learn those of `encoder`.")
+        log.warning(f"The targets of {path} cannot be made again, so it will learn those of `encoder`.")
     own = backbone.state_dict()  # either may have weights for jumps or a memory, which the other lacks
     backbone.load_state_dict(
         {key: state.get(key, value) if key.startswith(OPTIONAL) else state[key] for key, value in own.items()}
@@ -53,7 +68,7 @@ def _sample(data: TextDataModule, tokens: int) -> Batch:
     return data.sample_batch(rows if data.train is None else min(rows, len(data.train)))
 
 
-def start_at_unigram(backbone: Backbone, data: TextDataModule) -> None:
+def start_at_unigram(backbone: Network, data: TextDataModule) -> None:
     batch = _sample(data, UNIGRAM_TOKENS)
     backbone.head.start_at_unigram(batch.tokens[batch.scored])
 

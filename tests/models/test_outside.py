@@ -164,7 +164,6 @@ def test_what_does_not_fit_is_refused_by_name(llada, tmp_path, capsys, damage, n
 def test_an_encoder_without_a_head_is_refused(roberta, gpt2, capsys):
     assert "lacks lm_head" in refusal(capsys, ["sample", f"checkpoint={roberta}"])
     assert "reads only 32" in refusal(capsys, ["sample", f"checkpoint={gpt2}", "new_tokens=40"])
-    assert "not trained" in refusal(capsys, ["train", f"checkpoint={gpt2}"])
 
 
 def test_a_mistyped_run_is_not_sent_to_the_hub(tmp_path, monkeypatch):

@@ -31,7 +31,10 @@ LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platf
 
 def train_arguments(folder, *options):
     data = [] if any(option.startswith(("data=", "experiment=")) for option in options) else STORIES
-    return ["train", *SMALL, *data, *map(str, options), f"output_dir={folder}"]
+    parents = [Path(option.partition("=")[2]) for option in map(str, options) if option.startswith("checkpoint=")]
+    has_own_size = any((parent / "tokenizer_config.json").exists() for parent in parents)  # a transformers model
+    small = [option for option in SMALL if not (has_own_size and option.startswith("size."))]
+    return ["train", *small, *data, *map(str, options), f"output_dir={folder}"]
 
 
 def _without_plot():

@@ -32,7 +32,7 @@ UNLIMITED = 2**20  # the window of a model that states none
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """transformers' load report and advice would come before our own message on the same matter."""
     from transformers.utils import logging as theirs
 
@@ -53,25 +53,16 @@ def _keep_logits_precise(model: Any) -> None:
         layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
 
 
-def _load(location: Location, family: Family, loading: Loading) -> Any:
-    options: dict[str, Any] = {"key_mapping": family.renamed} if family.renamed else {}
-    if loading.quantize or loading.device_map:
-        missing = not find_spec("accelerate") or (loading.quantize and not find_spec("optimum"))
-        require(not missing, "quantize and device_map need more packages: pip install 'ccdd[quanto]'.")
-        options["device_map"] = loading.device_map or str(loading.device)
-    if loading.quantize:
-        from transformers import QuantoConfig
-
-        options["quantization_config"] = QuantoConfig(weights=loading.quantize)
+def read_model(location: Location, model_class: Any, config: Any, dtype: Any, **options: Any) -> Any:
     if location.is_local and location.file("model.safetensors.index.json"):
         for shard in sorted(set(location.json("model.safetensors.index.json").get("weight_map", {}).values())):
             location.needed(shard)
     try:
-        model, report = family.model_class.from_pretrained(
+        model, report = model_class.from_pretrained(
             location.name,
             revision=location.revision,
-            config=family.config,
-            dtype=torch.bfloat16 if loading.bf16(outside=True) else torch.float32,
+            config=config,
+            dtype=dtype,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,  # so that the report names them, and they are refused below
             output_loading_info=True,
@@ -88,6 +79,21 @@ def _load(location: Location, family: Family, loading: Loading) -> Any:
         extra=[key for key in report["unexpected_keys"] if not OTHER_HEADS.search(key)],
         shapes={key: (found, wanted) for key, found, wanted in report["mismatched_keys"]},
     )
+    return model
+
+
+def _load(location: Location, family: Family, loading: Loading) -> Any:
+    options: dict[str, Any] = {"key_mapping": family.renamed} if family.renamed else {}
+    if loading.quantize or loading.device_map:
+        missing = not find_spec("accelerate") or (loading.quantize and not find_spec("optimum"))
+        require(not missing, "quantize and device_map need more packages: pip install 'ccdd[quanto]'.")
+        options["device_map"] = loading.device_map or str(loading.device)
+    if loading.quantize:
+        from transformers import QuantoConfig
+
+        options["quantization_config"] = QuantoConfig(weights=loading.quantize)
+    dtype = torch.bfloat16 if loading.bf16(outside=True) else torch.float32
+    model = read_model(location, family.model_class, family.config, dtype, **options)
     _keep_logits_precise(model)
     return (model if "device_map" in options else model.to(loading.device)).eval().requires_grad_(False)
 
@@ -138,27 +144,38 @@ def _verify(name: str, network: OutsideNetwork, device: torch.device) -> None:
         require(change > 1e-6, f"{name} does not see later tokens. It needs a newer transformers for full attention.")
 
 
+def open_family(location: Location) -> tuple[Family, Any]:
+    """With the model's transformers tokenizer."""
+    family, fix = family_of(location), "Copy the model's tokenizer files beside its weights."
+    return family, load_transformers_tokenizer(location.name, location.revision, fix, family.tokenizer_class)
+
+
 def open_outside(location: Location, loading: Loading) -> Opened:
-    with _quiet():
-        family = family_of(location)
-        fix = "Copy the model's tokenizer files beside its weights."
-        loaded = load_transformers_tokenizer(location.name, location.revision, fix, family.tokenizer_class)
+    with quiet():
+        family, loaded = open_family(location)
         model = _load(location, family, loading)
         return describe(location, family, loaded, model, loading.device)
 
 
 def describe(location: Location, family: Family, loaded: Any, model: Any, device: torch.device) -> Opened:
     """`loaded` is the model's transformers tokenizer."""
-    tokenizer, config = _tokenizer(location, family, loaded, model), model.config.get_text_config()
-    network, framing = OutsideNetwork(model, family.reading, tokenizer.mask_id), _framing(loaded, tokenizer, family)
+    spec = spec_of(location, family, loaded, model)
+    network = OutsideNetwork(model, family.reading, spec.tokenizer.mask_id)
     _verify(location.name, network, device)
+    return Opened(spec, network, chat=Chat(loaded, spec.tokenizer) if loaded.chat_template else None)
+
+
+def spec_of(location: Location, family: Family, loaded: Any, model: Any) -> ModelSpec:
+    """It reads none of the model's weights."""
+    tokenizer, config = _tokenizer(location, family, loaded, model), model.config.get_text_config()
+    framing = _framing(loaded, tokenizer, family)
     # RoBERTa's positions start after its padding index, and a causal model never reads its last token.
-    offset = getattr(getattr(network.body, "embeddings", None), "padding_idx", None)
+    offset = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
     window = getattr(config, "max_position_embeddings", UNLIMITED) - (0 if offset is None else offset + 1)
     window += (family.reading == "causal") - len(framing.prefix(False)) - len(framing.after)
     shape = (config.hidden_size, config.num_hidden_layers, getattr(config, "num_attention_heads", 1))
     noising = TokenProcess(tokenizer.vocab_size, tokenizer.mask_id)
-    spec = ModelSpec(
+    return ModelSpec(
         name=family.name,
         architecture=Architecture("outside", tokenizer.vocab_size, tokenizer.mask_id, *shape, cond_dim=0),
         process=Process(noising, Schedule(), "causal" if family.reading == "causal" else "diffusion"),
@@ -171,4 +188,3 @@ def describe(location: Location, family: Family, loaded: Any, model: Any, device
         encoder=None,
         framing=framing,
     )
-    return Opened(spec, network, chat=Chat(loaded, tokenizer) if loaded.chat_template else None)

@@ -1,0 +1,186 @@
+"""A transformers language model that trains as an MDLM or an MDiT. docs/fine-tuning.md describes it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ccdd.backbones.architecture import Architecture, Dispatch
+from ccdd.backbones.head import BorrowedHead
+from ccdd.backbones.latent_path import LatentPath
+from ccdd.common.errors import UserError, first_line, require
+from ccdd.diffusion.denoiser import Denoised, Inputs
+from ccdd.diffusion.process import Clean
+from ccdd.models.huggingface.lora import add_adapters
+from ccdd.models.huggingface.pinning import pretrained_model, unfilled_model
+from ccdd.models.likelihood import framed
+from ccdd.sampling.canvas import Framing
+
+SCALE_ROWS = 4096  # of the embedding, from which its size is taken
+
+
+def _drop_fixed(network: "Adapted", state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    for name in network.unstored:
+        del state[prefix + name]
+
+
+def _excuse_fixed(network: "Adapted", keys: Any) -> None:
+    unstored = tuple(network.unstored)
+    keys.missing_keys[:] = [key for key in keys.missing_keys if not key.endswith(unstored)]
+
+
+class Adapted(nn.Module):
+    """Implements `Trainable`, with what training asks of a `Backbone`. Its state dict holds only what trains.
+
+    The model's last linear layer is taken out to be the head, since guidance needs a linear one. The base's special
+    tokens are put around each row here and taken off again, so that the rest of the program sees a model like ours.
+    """
+
+    jumps = None
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        assert architecture.base is not None
+        self.architecture, self.base = architecture, (base := architecture.base)
+        self.latent_dim, self.self_conditioning = architecture.latent_dim, architecture.self_conditioning
+        self.framing = Framing(tuple(base.before), tuple(base.after)) if base.framed else Framing()
+        self.model = pretrained_model(base).requires_grad_(False) if base.frozen else unfilled_model(base)
+        self.no_cache = {} if base.family == "masked" else {"use_cache": False}
+
+        layer, embedding = self.model.get_output_embeddings(), self.model.get_input_embeddings()
+        require(type(layer) is nn.Linear, f"{base.name} does not end in a linear layer, so it cannot be trained here.")
+        self.head_name = next(name for name, module in self.model.named_modules() if module is layer)
+        self.model.set_submodule(self.head_name, nn.Identity())
+        self.head = BorrowedHead(layer, architecture.mask_id)
+        if base.lora is not None:
+            add_adapters(self.model, base.lora, architecture.dropout)
+        rows, width = embedding.weight.shape
+        self.mask_embedding = nn.Parameter(torch.zeros(width)) if architecture.mask_id >= rows else None
+        self.latent_path = LatentPath(architecture, width, layer.in_features) if self.latent_dim else None
+        self.register_buffer("embedding_size", torch.ones(()) if self.latent_dim else None)
+
+        trained = {name for name, weight in self.named_parameters() if weight.requires_grad}  # a tied one only once
+        buffers = {name for name, _ in self.named_buffers() if not (base.frozen and name.startswith("model."))}
+        self.unstored = self.state_dict().keys() - trained - buffers
+        self.register_state_dict_post_hook(_drop_fixed)
+        self.register_load_state_dict_post_hook(_excuse_fixed)
+        self.train()
+
+    @torch.no_grad()
+    def start(self) -> None:
+        """Take the first weights from the base, and check that it can be run in this way."""
+        if not self.base.frozen:
+            state = pretrained_model(self.base).state_dict()
+            self.head.load_state_dict({name: state.pop(f"{self.head_name}.{name}") for name in self.head.state_dict()})
+            self.model.load_state_dict(state)
+        embedding = self.model.get_input_embeddings()
+        if self.mask_embedding is not None:
+            self.mask_embedding.copy_(embedding.weight.float().mean(0))
+        self.eval()._verify()
+        self.train()
+
+    @torch.no_grad()
+    def measure_embedding(self) -> None:
+        """The latent is added in these units, so that one learning rate suits any base."""
+        if self.latent_path is not None:
+            sample = self._embed(torch.arange(min(SCALE_ROWS, self.architecture.mask_id + 1)))
+            self.get_buffer("embedding_size").copy_(sample.float().square().mean().sqrt())
+
+    def _verify(self) -> None:
+        name, tokens = self.base.name, torch.tensor([[4, 5, 6, 7], [4, 5, 8, 7]])
+        try:
+            hidden = self._run(self._embed(tokens), torch.ones_like(tokens)).logits.float()
+            ours = F.linear(hidden[0], self.head.weight, self.head.bias)
+            seen = self.model.get_submodule(self.head_name).register_forward_hook(lambda *_: ours[None].clone())
+            with seen:
+                whole = self.model(input_ids=tokens[:1], **self.no_cache).logits[0].float()
+        except Exception as error:
+            raise UserError(
+                f"{name} cannot be run as a body and a head, so it cannot train: {first_line(error)}"
+            ) from error
+        require(
+            whole.shape == ours.shape and torch.allclose(whole, ours, rtol=1e-5, atol=1e-6),
+            f"{name} scales or caps its logits after its last layer, so it cannot be trained here.",
+        )
+        require(
+            (hidden[0, 1] - hidden[1, 1]).abs().max() > 1e-6 * hidden[0, 1].abs().max(),
+            f"{name} cannot be made to see later tokens, which diffusion needs, so it cannot be trained here.",
+        )
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        """A causal model has no row for the mask, so that one is ours."""
+        embedding = self.model.get_input_embeddings()
+        if self.mask_embedding is None:
+            return embedding(tokens)
+        masked = tokens == self.architecture.mask_id
+        embedded = embedding(tokens.masked_fill(masked, 0))
+        mask = self.mask_embedding * getattr(embedding, "embed_scale", 1)  # as Gemma scales its rows
+        return torch.where(masked[..., None], mask.to(embedded.dtype), embedded)
+
+    def _run(self, embedded: Tensor, real: Tensor, with_states: bool = False) -> Any:
+        """The model's output, whose `logits` are the head's input."""
+        options = {"attention_mask": real.long(), "output_hidden_states": with_states, **self.no_cache}
+        return self.model(inputs_embeds=embedded, **options)
+
+    def forward(self, inputs: Inputs) -> Denoised:
+        tokens, first, length = inputs.tokens, len(self.framing.before), inputs.tokens.shape[1]
+        real = torch.ones_like(tokens, dtype=torch.bool) if inputs.attention_mask is None else inputs.attention_mask
+        row = framed(Clean(tokens, real, real), self.framing)
+        assert row.attention_mask is not None
+        embedded, own = self._embed(row.tokens), slice(first, first + length)
+        if self.latent_path is not None:
+            added = self.latent_path.embed(inputs) * (self.get_buffer("embedding_size") * real[..., None])
+            embedded = embedded + F.pad(added, (0, 0, first, len(self.framing.after))).to(embedded.dtype)
+        output = self._run(embedded, row.attention_mask, bool(inputs.layers))
+        hidden, predicted = output.logits.float(), None
+        hidden = (torch.cat([hidden[:, :1], hidden[:, :-1]], 1) if self.base.shifted else hidden)[:, own]
+        if self.latent_path is not None:
+            hidden, predicted = self.latent_path.finish(inputs, hidden)
+        states = {layer: output.hidden_states[layer][:, own] for layer in inputs.layers}
+        return Denoised(hidden, predicted, {"tokens": states})
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        """The largest list of modules, which is the model's layers."""
+        lists = (module for module in self.model.modules() if isinstance(module, nn.ModuleList))
+        return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))
+
+    @property
+    def activation_checkpointing(self) -> bool:
+        return self.model.is_gradient_checkpointing
+
+    @activation_checkpointing.setter
+    def activation_checkpointing(self, wanted: bool) -> None:
+        if wanted:
+            require(
+                self.model.supports_gradient_checkpointing,
+                f"{self.base.name} cannot recompute its activations. Leave out trainer.activation_checkpointing.",
+            )
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            self.model.disable_input_require_grads()  # which only reentrant checkpoints need
+
+    def use_precision(self, bf16: bool) -> None:
+        """Frozen weights that are stored in bfloat16 stay so under bf16. All others are held in float32."""
+        for weight in self.model.parameters():
+            if not (bf16 and weight.dtype == torch.bfloat16):
+                weight.data = weight.data.float()
+
+    def tune(self, dispatch: Dispatch, compile: bool, **options: Any) -> None:
+        if compile:
+            self.head.fuse(**options)
+            for block in self.blocks:
+                block.compile(**options)
+
+    def hidden_matrices(self) -> list[Tensor]:
+        return [weight for weight in self.blocks.parameters() if weight.ndim == 2 and weight.requires_grad]
+
+    def training_flops(self, tokens: int, length: int, head_rows: int) -> int:
+        """As `Backbone` counts them. A frozen matrix takes two products, and one that trains takes three."""
+
+        def products(weight: Tensor) -> int:
+            return 2 * weight.numel() * (2 + weight.requires_grad)
+
+        matrices = sum(products(weight) for weight in self.blocks.parameters() if weight.ndim == 2)
+        attention = 12 * length * self.architecture.width * self.architecture.depth
+        return tokens * (matrices + attention) + head_rows * products(self.head.weight)

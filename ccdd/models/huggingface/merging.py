@@ -1,0 +1,68 @@
+"""Writes a tuned model as a folder of transformers."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+from torch import Tensor, nn
+
+from ccdd.backbones.pretrained import Base
+from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.models.huggingface.adapted import Adapted
+from ccdd.models.huggingface.loading import quiet
+from ccdd.models.huggingface.lora import merge_adapters
+from ccdd.models.huggingface.pinning import stored_config, weight_hashes
+from ccdd.models.location import CONFIG, MERGED, Location
+
+MASK = "<|diffusion_mask|>"
+
+
+def _plain_model(network: Adapted) -> Any:
+    """With its head back in place, and a row for the mask if it had none."""
+    model, head = network.model, network.head
+    merge_adapters(model)
+    layer = nn.Linear(*head.weight.shape[::-1], bias=head.bias is not None, device="meta")
+    layer.weight, layer.bias = head.weight, head.bias  # type: ignore[assignment]
+    model.set_submodule(network.head_name, layer)
+    model.tie_weights()
+    if network.mask_embedding is not None:
+        rows, mask_id = len(head.weight), network.architecture.mask_id
+        model.resize_token_embeddings(mask_id + 1, mean_resizing=False)
+        for weight in (*model.get_output_embeddings().parameters(), model.get_input_embeddings().weight):
+            weight[rows:] = 0
+        model.get_input_embeddings().weight[mask_id] = network.mask_embedding
+    return model
+
+
+def _plain_tokenizer(tokenizer: Tokenizer, base: Base) -> Any:
+    """It names the mask, and puts around a text what training did."""
+    from transformers import PreTrainedTokenizerFast
+
+    backend = tokenizers.Tokenizer.from_str(tokenizer.state()["backend"])
+    spare = [f"<|unused_{number}|>" for number in range(backend.get_vocab_size(), tokenizer.mask_id)]
+    if backend.id_to_token(tokenizer.mask_id) is None:
+        backend.add_special_tokens([*spare, MASK])
+    around = {f"special{number}": number for number in (*base.before, *base.after)}
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=[*(f"special{number}" for number in base.before), "$A", *(f"special{number}" for number in base.after)],
+        special_tokens=[{"id": name, "ids": [i], "tokens": [backend.id_to_token(i)]} for name, i in around.items()],
+    )
+    names = base.special_tokens | {"mask_token": backend.id_to_token(tokenizer.mask_id)}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=tokenizer.template["source"], **names)
+
+
+@torch.no_grad()
+def write_merged(network: Adapted, tokenizer: Tokenizer, folder: Path) -> tuple[Base, dict[str, Tensor]]:
+    """Uses up `network`. Returns the folder as a base, and the weights that transformers has no place for."""
+    own = {name: value for name, value in network.state_dict().items() if name.startswith(("latent", "embedding_"))}
+    with quiet():
+        model = _plain_model(network)
+        model.config.update({MERGED: True})
+        model.save_pretrained(folder, save_original_format=False)
+        _plain_tokenizer(tokenizer, network.base).save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):
+        file.chmod((folder / CONFIG).stat().st_mode)
+    files = {"name": "", "commit": None, "sha256": weight_hashes(Location("", str(folder))), "renamed": False}
+    return replace(network.base, **files, config=stored_config(model.config), frozen=True, lora=None), own  # type: ignore[arg-type]

@@ -1,0 +1,29 @@
+"""The networks that can be trained: our own backbones, and transformers models."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ccdd.backbones.architecture import Architecture
+from ccdd.backbones.base import Backbone
+from ccdd.backbones.build import build_backbone
+from ccdd.models.huggingface.adapted import Adapted
+from ccdd.models.weights import backbone_with, load_strictly
+
+Network = Backbone | Adapted
+
+
+def build_network(architecture: Architecture) -> Network:
+    return build_backbone(architecture) if architecture.base is None else Adapted(architecture)
+
+
+def network_with(architecture: Architecture, state: Mapping[str, Tensor], name: str, bf16: bool) -> Network:
+    """The caller's random numbers are left alone."""
+    if architecture.base is None:
+        return backbone_with(architecture, state, name)
+    with torch.random.fork_rng(devices=[]):
+        network = Adapted(architecture)
+    load_strictly(network, state, name, assign=False)  # assigning would untie the head from the embedding
+    network.use_precision(bf16)
+    return network

@@ -1,0 +1,64 @@
+"""What is particular to a run on a transformers base: its defaults, its limits and its architecture."""
+
+from dataclasses import replace
+from typing import Any
+
+from ccdd.backbones.architecture import Architecture
+from ccdd.backbones.pretrained import Base, Lora
+from ccdd.common.errors import require
+from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.training.settings import TrainSettings
+
+LORA_RATE, FULL_RATE = 3e-4, 3e-5
+
+
+def starting_config(shape: Architecture, config: dict[str, Any]) -> dict[str, Any]:
+    """The options that a run takes over from an outside model, as it would from a checkpoint."""
+    name = config["model"]["name"]
+    require(name in ("mdlm", "mdit"), f"A transformers model cannot become model={name}. Use mdlm or mdit.")
+    return {
+        "model": {"name": "mdlm", "dropout": 0.0, "learned_positions": False},
+        "size": {"name": "pretrained", "width": shape.width, "depth": shape.depth, "heads": shape.heads},
+        "tokenizer": {"name": None},
+        "loss": {"token_weight": "bound"},
+        "optimizer": {"lr": LORA_RATE if config["lora"]["rank"] else FULL_RATE},
+    }
+
+
+def _require_fit(settings: TrainSettings, base: Base) -> None:
+    misfits = {
+        "loss.name=jumps": settings.loss.name == "jumps",
+        "model.memory": settings.model.memory,
+        f"noise={settings.noise}": settings.noise != "mask",
+        "block_length": settings.block_length,
+    }
+    for option, given in misfits.items():
+        require(
+            not given, f"{option} needs one of our own networks, and {base.name} is a transformers model. Leave it out."
+        )
+    require(
+        settings.seq_len <= base.window,
+        f"seq_len is {settings.seq_len}, but {base.name} reads only {base.window} tokens. Lower it.",
+    )
+    require(
+        not settings.lora.rank or settings.optimizer.name != "muon",
+        "Muon trains whole matrices, which lora.rank freezes. Use optimizer=adamw.",
+    )
+
+
+def on_base(
+    settings: TrainSettings, ours: Architecture, earlier: Architecture, tokenizer: Tokenizer, layout: str
+) -> Architecture:
+    """`ours` is what the settings describe, and `earlier` is the outside model, or one that was tuned from it."""
+    base, chosen = earlier.base, settings.lora
+    assert base is not None
+    _require_fit(settings, base)
+    lora = Lora(chosen.rank, chosen.alpha or chosen.rank, chosen.targets) if chosen.rank else None
+    require(
+        lora == base.lora or earlier.kind == "outside" or (base.frozen and base.lora is None),
+        f"{settings.checkpoint} was trained with other lora options. Leave them out, or start from its export:\n"
+        f"ccdd export checkpoint={settings.checkpoint}",
+    )
+    framed = layout != "chat" or tokenizer.chat.is_plain
+    base = replace(base, lora=lora, frozen=lora is not None, framed=framed)
+    return replace(ours, kind="pretrained", base=base, cond_dim=ours.cond_dim if ours.latent_dim else 0)
