@@ -127,6 +127,8 @@ class DiffusionModule(OptimizingModule):
         )
         if isinstance(strategy, ModelParallelStrategy) and not isinstance(self.denoiser, FSDPModule):
             mesh = strategy.device_mesh["data_parallel"]
+            if isinstance(self.denoiser, Adapted):  # Lightning would look for each weight, frozen and tied ones too
+                self.strict_loading = False
             for block in self.denoiser.blocks:
                 fully_shard(block, mesh=mesh)
             fully_shard(self.denoiser, mesh=mesh, reshard_after_forward=False)  # the head is used after the pass

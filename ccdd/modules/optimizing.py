@@ -40,11 +40,11 @@ class OptimizingModule(LightningModule):
         return self.trainer.precision == "bf16-mixed"
 
     def configure_optimizers(self) -> Any:
-        settings, weights = self.recipe.optimizer, iter(stored_parameters(self).values())
+        settings = self.recipe.optimizer
         if self.make_optimizer is None:
-            optimizer = build_optimizer(settings, self.denoiser, self.bf16, weights)
+            optimizer = build_optimizer(settings, self.denoiser, self.bf16, self.parameters())
         else:
-            optimizer = self.make_optimizer(weights)
+            optimizer = self.make_optimizer(self.parameters())
         from_recipe = self.make_optimizer is None or settings.external is not None
         if from_recipe:
             set_hyperparameters(optimizer, settings, settings.warmup_steps, settings.warmup_steps)

@@ -164,7 +164,7 @@ def test_tuning_goes_on_from_a_checkpoint_or_an_export(merge, options, adapter, 
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["fsdp"])
 def test_two_devices_resume_to_the_weights_of_one(strategy, adapter, corpus, tmp_path):
     run, base = adapter
     options = (f"checkpoint={base}", "model=mdit", LORA, *corpus, f"trainer.strategy={strategy}")

@@ -148,7 +148,7 @@ class Adapted(nn.Module):
 
     @property
     def activation_checkpointing(self) -> bool:
-        return self.model.is_gradient_checkpointing
+        return self.model.is_activation_checkpointing
 
     @activation_checkpointing.setter
     def activation_checkpointing(self, wanted: bool) -> None:
@@ -157,7 +157,7 @@ class Adapted(nn.Module):
                 self.model.supports_gradient_checkpointing,
                 f"{self.base.name} cannot recompute its activations. Leave out trainer.activation_checkpointing.",
             )
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            self.model.activation_checkpointing_enable()
             self.model.disable_input_require_grads()  # which only reentrant checkpoints need
 
     def use_precision(self, bf16: bool) -> None:
