@@ -31,6 +31,7 @@ class ChunkedDenoiser:
     def __init__(self, model: Denoiser, rows: int) -> None:
         self.model, self.rows = model, rows
         self.head, self.latent_dim, self.self_conditioning = model.head, model.latent_dim, model.self_conditioning
+        self.jumps = getattr(model, "jumps", None)
 
     def __call__(self, inputs: Inputs) -> Denoised:
         tokens, attention_mask, layers, parts = inputs.tokens, inputs.attention_mask, inputs.layers, []
@@ -48,9 +49,11 @@ class ChunkedDenoiser:
             return torch.cat([F.pad(piece, (0, 0, 0, tokens.shape[1] - piece.shape[1])) for piece in pieces])
 
         predicted = [part.latents for part in parts if part.latents is not None]
+        memory = [part.memory for part in parts if part.memory is not None]
         states = {layer: joined([(part.states or {})["tokens"][layer] for part in parts]) for layer in layers}
         hidden = joined([part.hidden for part in parts])
-        return Denoised(hidden, joined(predicted) if predicted else None, {"tokens": states})
+        latents = joined(predicted) if predicted else None
+        return Denoised(hidden, latents, {"tokens": states}, memory=joined(memory) if memory else None)
 
 
 class EarlyExit(Observer, ABC):

@@ -69,7 +69,8 @@ class SavedProbe:
     max_lost: float  # the share of right answers that the threshold is calibrated to lose, at most
 
     def write(self, path: Path) -> None:
-        write_text(path, json.dumps({"format": self.FORMAT, **asdict(self)}) + "\n")
+        values = {"format": self.FORMAT, **asdict(self), "sampler": self.sampler.identity()}
+        write_text(path, json.dumps(values) + "\n")
 
     @staticmethod
     def read(location: str) -> "PaperProbe | CombinedProbe":
