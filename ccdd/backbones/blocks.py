@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ccdd.diffusion.denoiser import Cache, Denoised, Inputs, Routing
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # (query, key, value, mask) → mixed values
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # (query, key, value, mask) → [B, ...]
 
 
 class BlockPattern(NamedTuple):

@@ -47,3 +47,5 @@ def run(config: dict[str, Any], chosen: list[str]) -> None:
         for file in sorted(Path(partial).iterdir(), key=lambda file: file.name == "config.json"):
             file.rename(folder / file.name)  # the config last, so a folder that has one is whole
     log.info(f"Exported the {model.weights} weights to {folder}")
+    if base is not None and settings.merge and model.spec.process.block_length:
+        log.warning("Open it with ccdd. Plain transformers would let each position see all others, and not by blocks.")

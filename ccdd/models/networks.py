@@ -9,13 +9,18 @@ from ccdd.backbones.architecture import Architecture
 from ccdd.backbones.base import Backbone
 from ccdd.backbones.build import build_backbone
 from ccdd.models.huggingface.adapted import Adapted
+from ccdd.models.huggingface.blocks import AdaptedInBlocks
 from ccdd.models.weights import backbone_with, load_strictly
 
 Network = Backbone | Adapted
 
 
+def _adapted(architecture: Architecture) -> Adapted:
+    return AdaptedInBlocks(architecture) if architecture.block_length else Adapted(architecture)
+
+
 def build_network(architecture: Architecture) -> Network:
-    return build_backbone(architecture) if architecture.base is None else Adapted(architecture)
+    return build_backbone(architecture) if architecture.base is None else _adapted(architecture)
 
 
 def network_with(architecture: Architecture, state: Mapping[str, Tensor], name: str, bf16: bool) -> Network:
@@ -23,7 +28,7 @@ def network_with(architecture: Architecture, state: Mapping[str, Tensor], name: 
     if architecture.base is None:
         return backbone_with(architecture, state, name)
     with torch.random.fork_rng(devices=[]):
-        network = Adapted(architecture)
+        network = _adapted(architecture)
     load_strictly(network, state, name, assign=False)  # assigning would untie the head from the embedding
     network.use_precision(bf16)
     return network

@@ -30,7 +30,6 @@ def _require_fit(settings: TrainSettings, base: Base) -> None:
         "loss.name=jumps": settings.loss.name == "jumps",
         "model.memory": settings.model.memory,
         f"noise={settings.noise}": settings.noise != "mask",
-        "block_length": settings.block_length,
     }
     for option, given in misfits.items():
         require(

@@ -42,6 +42,7 @@ def _start_on_base(network: Adapted, parent: Opened) -> None:
     if parent.spec.is_outside or (earlier is not None and earlier.frozen and not network.base.frozen):
         network.start()
     network.load_state_dict(network.state_dict() | parent.denoiser.state_dict())
+    network.check()
     if not parent.spec.is_joint:
         network.measure_embedding()
 

@@ -7,67 +7,38 @@ import pytest
 import torch
 
 from ccdd.data.separator import load_separators
-from ccdd.diffusion.denoiser import Cache, Inputs
+from ccdd.diffusion.denoiser import Inputs
 from ccdd.diffusion.likelihood import token_nats
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.process import Clean
 from ccdd.encoders.blocks import by_blocks
 from ccdd.encoders.contextual import ContextualEncoder
-from tests.support.blocks import SYMBOLS, block_model, exact_figures, texts_of
-from tests.support.models import MASK, SHAPES, make_process, random_backbone
+from tests.support.blocks import (
+    LENGTH,
+    SIZE,
+    assert_cache_is_exact,
+    assert_sees_only_its_past,
+    block_model,
+    exact_figures,
+    outputs,
+    random_inputs,
+    texts_of,
+)
+from tests.support.models import SHAPES, make_process, random_backbone
 
 NETWORKS = pytest.mark.parametrize(("name", "layers"), list(itertools.product(SHAPES, ("dit", "modern"))))
-LENGTH, SIZE = 11, 3
-
-
-def random_inputs(seed=0):
-    random = torch.Generator().manual_seed(seed)
-    clean = SYMBOLS[torch.randint(4, (2, LENGTH), generator=random)]
-    noisy = clean.masked_fill(torch.rand(clean.shape, generator=random) < 0.5, MASK)
-    latents, estimate = torch.randn(2, 2, LENGTH, 2, generator=random)
-    return Inputs(noisy, latents, torch.tensor([0.3, 0.8]), torch.tensor([0.2, 0.6]), estimate=estimate, clean=clean)
-
-
-def outputs(model, inputs):
-    output = model(inputs)
-    return output.hidden if output.latents is None else torch.cat([output.hidden, output.latents], -1)
 
 
 @NETWORKS
 def test_a_block_sees_itself_and_the_clean_tokens_before_it_and_nothing_else(name, layers):
     model, _ = block_model(name, SIZE, layers=layers, self_conditioning=name != "mdlm")
-    inputs, other, block = random_inputs(), random_inputs(1), torch.arange(LENGTH) // SIZE
-    for number in range(4):
-        own, expected = block == number, outputs(model, inputs)
-        unseen = inputs._replace(
-            tokens=inputs.tokens.where(own, other.tokens),
-            latents=inputs.latents.where(own[:, None], other.latents),
-            estimate=inputs.estimate.where(own[:, None], other.estimate),
-            clean=inputs.clean.where(block < number, other.clean),
-        )
-        assert torch.allclose(outputs(model, unseen)[:, own], expected[:, own], atol=1e-5)
-        seen = outputs(model, inputs._replace(clean=other.clean))
-        assert torch.allclose(seen[:, own], expected[:, own], atol=1e-3) == (number == 0)
+    assert_sees_only_its_past(model)
 
 
 @NETWORKS
 def test_the_cache_gives_what_training_computes(name, layers):
     model, _ = block_model(name, SIZE, layers=layers, learned_positions=LENGTH)
-    inputs, cache, zero, rows = random_inputs(), Cache(), torch.zeros(2), torch.tensor([1, 0, 1])
-    expected = outputs(model, inputs)
-    for start in (0, 6, 9):  # two blocks are stored at once, and then one
-        if start:
-            model(Inputs(inputs.clean[:, cache.length : start], None, zero, zero, cache=cache))
-        part = slice(start, start + SIZE)
-        block = (
-            inputs.tokens[rows, part],
-            inputs.latents[rows, part],
-            inputs.token_clock[rows],
-            inputs.latent_clock[rows],
-        )
-        assert torch.allclose(
-            outputs(model, Inputs(*block, cache=cache.of_rows(rows))), expected[rows, part], atol=1e-4
-        )
+    assert_cache_is_exact(model)
 
 
 @NETWORKS

@@ -69,7 +69,7 @@ class Adapted(nn.Module):
 
     @torch.no_grad()
     def start(self) -> None:
-        """Take the first weights from the base, and check that it can be run in this way."""
+        """Take the first weights from the base."""
         if not self.base.frozen:
             state = pretrained_model(self.base).state_dict()
             self.head.load_state_dict({name: state.pop(f"{self.head_name}.{name}") for name in self.head.state_dict()})
@@ -77,6 +77,10 @@ class Adapted(nn.Module):
         embedding = self.model.get_input_embeddings()
         if self.mask_embedding is not None:
             self.mask_embedding.copy_(embedding.weight.float().mean(0))
+
+    @torch.no_grad()
+    def check(self) -> None:
+        """Refuses a base that cannot be run in this way."""
         self.eval()._verify()
         self.train()
 

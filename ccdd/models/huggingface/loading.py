@@ -165,13 +165,18 @@ def describe(location: Location, family: Family, loaded: Any, model: Any, device
     return Opened(spec, network, chat=Chat(loaded, spec.tokenizer) if loaded.chat_template else None)
 
 
+def first_position(model: Any) -> int:
+    """RoBERTa's positions start after its padding index."""
+    offset = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    return 0 if offset is None else offset + 1
+
+
 def spec_of(location: Location, family: Family, loaded: Any, model: Any) -> ModelSpec:
     """It reads none of the model's weights."""
     tokenizer, config = _tokenizer(location, family, loaded, model), model.config.get_text_config()
     framing = _framing(loaded, tokenizer, family)
-    # RoBERTa's positions start after its padding index, and a causal model never reads its last token.
-    offset = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
-    window = getattr(config, "max_position_embeddings", UNLIMITED) - (0 if offset is None else offset + 1)
+    # A causal model never reads its last token.
+    window = getattr(config, "max_position_embeddings", UNLIMITED) - first_position(model)
     window += (family.reading == "causal") - len(framing.prefix(False)) - len(framing.after)
     shape = (config.hidden_size, config.num_hidden_layers, getattr(config, "num_attention_heads", 1))
     noising = TokenProcess(tokenizer.vocab_size, tokenizer.mask_id)
