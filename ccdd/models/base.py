@@ -126,6 +126,10 @@ class Model:
             others = prompt is not None or length or new_tokens
             require(not others, "A template fixes the text and its length. Drop the others.")
             require(not causal, "A causal model cannot see past a gap. Give it a prompt instead.")
+            require(
+                not isinstance(spec.tokenizer, Spelling),
+                "A model with data.spelling=fixed takes no template. Give it a problem as its prompt.",
+            )
             kinds = [Canvas.from_template(template, spec.tokenizer, spec.seq_len)]
             if spec.process.block_length and spec.tokenizer.mask_id in kinds[0].tokens[: kinds[0].given_end]:
                 self.warn(f"{self.path} fills a gap block by block, without seeing the text in later blocks.")

@@ -11,6 +11,7 @@ from ccdd.diffusion.likelihood import token_nats
 from ccdd.diffusion.noise import Noise, derive_seed
 from ccdd.diffusion.process import Clean
 from ccdd.models.generate import padded
+from ccdd.puzzles.fixed.spelling import Spelling
 
 if TYPE_CHECKING:
     from ccdd.models.base import Model
@@ -118,6 +119,10 @@ def _tokenized(model: "Model", prompt: str, text: str) -> tuple[list[int], list[
 
 def text_parts(model: "Model", prompt: str, text: str) -> list[Continuation]:
     """What `score` sums over. Where training filled each row with end tokens, they are scored too."""
+    require(
+        not isinstance(model.spec.tokenizer, Spelling),
+        "A model with data.spelling=fixed scores only whole rows of its puzzle. Use task=perplexity.",
+    )
     spec, (context, wanted) = model.spec, _tokenized(model, prompt, text)
     if spec.tokenizer.decode(spec.tokenizer.encode(text)).strip() != text.strip():
         model.warn(

@@ -57,11 +57,6 @@ def make_data(settings: TrainSettings, source: Source, earlier: ModelSpec | None
             isinstance(tokenizer, Spelling) == (spelling is not None),
             f"The checkpoint keeps the spelling that it was trained with. Give it puzzles with data.spelling={kept}.",
         )
-        require(
-            spelling is None or spelling.state() == tokenizer.state(),
-            "The checkpoint's fixed spelling is for another puzzle or size, or lays Sudoku out for another kind of "
-            "model: model=ar reads the clues first. Keep the checkpoint's data and model, or leave out checkpoint.",
-        )
     elif spelling is not None:
         require(chosen.name is None, "data.spelling=fixed has its own tokens. Leave out tokenizer.name.")
         tokenizer = spelling

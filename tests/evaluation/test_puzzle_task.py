@@ -123,6 +123,7 @@ def test_the_callback_is_the_task_and_picks_the_best_checkpoint(tmp_path, monkey
 @pytest.mark.parametrize("name", ["ar", "looped"])
 def test_baselines_train_sharded_with_the_callback(tmp_path, name):
     options = ("experiment=sudoku4", *SIZES, "seq_len=34", f"model={name}", "optimizer.eps=1e-5")
+    options += ("loss.name=loops", "data.spelling=fixed") if name == "looped" else ()
     assert launch(tmp_path / "two", *options, "trainer.strategy=fsdp", ranks=2) == [0, 0]
     one = train(tmp_path / "one", *options)
     torch.testing.assert_close(stored(one)["state_dict"], stored(tmp_path / "two")["state_dict"], rtol=1e-3, atol=2e-5)

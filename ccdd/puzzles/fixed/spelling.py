@@ -104,14 +104,18 @@ class Spelling(Tokenizer, ABC):
     def encode(self, text: str) -> list[int]:
         """A prompt and its answer on two lines, as `generate` gives them. A prompt alone leaves masks."""
         prompt, _, answer = text.strip().partition("\n")
-        tokens = self.spell(np.array([self.values(prompt, answer)])) if answer else self.templates([prompt])
+        try:
+            tokens = self.spell(np.array([self.values(prompt, answer)])) if answer else self.templates([prompt])
+        except UserError as error:
+            raise UserError(f"{self._only_puzzles}\n{error}") from error
         return tokens[0].tolist()
 
     def encode_batch(self, texts: list[str]) -> list[tokenizers.Encoding]:
-        raise UserError(
-            f"A model with data.spelling=fixed reads whole {self.puzzle} problems of size {self.size}, and no other "
-            "text. Give it such problems."
-        )
+        raise UserError(self._only_puzzles)
+
+    @property
+    def _only_puzzles(self) -> str:
+        return f"A model with data.spelling=fixed reads no other text. Give it {self.puzzle}{self.size} problems."
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         return [self.symbols[token] for token in ids]
