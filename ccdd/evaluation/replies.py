@@ -10,7 +10,7 @@ import torch
 
 from ccdd.common.errors import require
 from ccdd.common.registry import register
-from ccdd.common.storage import fingerprint, write_text
+from ccdd.common.storage import write_text
 from ccdd.data.store import Split
 from ccdd.data.tokenizers.unknown import unknown_tokens
 from ccdd.evaluation.job import Job, Run
@@ -90,29 +90,31 @@ class _Evaluation:
         self.job, self.settings, self.row_length = job, settings, row_length
         self.lines: list[dict[str, Any]] = []
 
-    def _perplexity(self, model: LanguageModel, items: list[Continuation], tokens: list[int], sizes: list[int]) -> Run:
+    def _mean(self, model: LanguageModel, items: list[Continuation], tokens: list[int], sizes: list[int]) -> Run:
         with model.inference():
             nats = continuation_nats(model, items, self.settings.draws, self.job.seed, self.job.batch_size)
         metric, group = NatsPerToken(), torch.arange(len(items)) * GROUPS // len(items)  # a chat's turns stay together
         metric.update(torch.tensor(nats, dtype=torch.float64), torch.tensor(tokens), torch.tensor(sizes), group)
-        result = metric.compute()
-        value = result["nats"].exp()
-        return {"ppl": float(value), "stderr": float(value * result["stderr"]), "bits": float(result["bits_per_byte"])}
+        return {name: float(value) for name, value in metric.compute().items()}
 
     def _bounds(self, model: LanguageModel, rows: list[Exchange]) -> Run:
         spec, sizes = model.spec, [one.text_bytes for one in rows]
         tokens = [len(one.reply) + len(one.ending[:1]) for one in rows]
-        run: Run = dict.fromkeys(["ppl_bound", "bits_per_byte", "ppl_given_length"]) | {"tokens": sum(tokens)}
+        run: Run = dict.fromkeys(["nll_bound", "bits_per_byte", "nll_given_length"]) | {"tokens": sum(tokens)}
         if spec.process.schedule.latents_only:
             return run
         if spec.never_dropped_latent:
             model.warn(f"{model.path} was trained with p_drop=0. Its bound holds, but it scores an untrained branch.")
-        whole = self._perplexity(model, [until_it_stops(one, spec) for one in rows], tokens, sizes)
-        run |= {"ppl_bound": whole["ppl"], "ppl_bound_stderr": whole["stderr"], "bits_per_byte": whole["bits"]}
+        whole = self._mean(model, [until_it_stops(one, spec) for one in rows], tokens, sizes)
+        run |= {
+            "nll_bound": whole["nats"],
+            "nll_bound_stderr": whole["stderr"],
+            "bits_per_byte": whole["bits_per_byte"],
+        }
         if not spec.process.left_to_right:
             items = [given_its_length(one, spec) for one in rows]
-            given = self._perplexity(model, items, [len(one.reply) for one in rows], sizes)
-            run |= {"ppl_given_length": given["ppl"], "ppl_given_length_stderr": given["stderr"]}
+            given = self._mean(model, items, [len(one.reply) for one in rows], sizes)
+            run |= {"nll_given_length": given["nats"], "nll_given_length_stderr": given["stderr"]}
         return run
 
     def _canvas(self, model: LanguageModel, one: Exchange, stop: str) -> Canvas:
@@ -164,20 +166,20 @@ class _Evaluation:
         stop = NEXT_TURN if layout == "chat" and spec.layout != "chat" and spec.tokenizer.chat.is_plain else ""
         matches = self._matches(model, name, asked, stop) if asked else {"exact_match": None}
         counts = {"replies": len(rows), "generated": len(asked), "data": split.info}
-        return self._bounds(model, rows) | matches | counts | {"key": fingerprint([one.text_bytes for one in rows])}
+        return self._bounds(model, rows) | matches | counts | {"sizes": tuple(one.text_bytes for one in rows)}
 
 
 def _report(runs: list[Run]) -> None:
     rows = []
     for run in runs:
-        bounds = [with_error(run[name], run.get(f"{name}_stderr")) for name in ("ppl_bound", "ppl_given_length")]
+        bounds = [with_error(run[name], run.get(f"{name}_stderr")) for name in ("nll_bound", "nll_given_length")]
         match = "-"
         if run["generated"]:
             low, high = run["exact_match_ci"]
             match = f"{run['exact_match']:.1%} of {run['generated']} ({low:.1%} to {high:.1%})"
         rows.append([run["checkpoint"], str(run["replies"]), *bounds, with_error(run["bits_per_byte"], None), match])
-    header = ["run", "replies", "ppl_bound", "ppl_given_length", "bits_per_byte", "exact match (95% interval)"]
-    print_table(f"The replies of {runs[0]['data']['source']}, ± standard errors", header, rows)
+    header = ["run", "replies", "nll_bound", "nll_given_length", "bits_per_byte", "exact match (95% interval)"]
+    print_table(f"The replies of {runs[0]['data']['source']}: nats a token ± standard error", header, rows)
 
 
 @register("task", "replies")
@@ -185,7 +187,7 @@ def evaluate(job: Job, settings: RepliesSettings) -> list[Run]:
     shared, row_length = on_the_tuned_models_rows(job)
     evaluation = _Evaluation(shared, settings, row_length)
     runs = [entry | evaluation.run(model, entry["checkpoint"]) for model, entry in job.models()]
-    if len({run.pop("key") for run in runs}) > 1:
+    if len({run.pop("sizes") for run in runs}) > 1:
         log.warning("Different replies fit these models' rows, so their figures do not compare. Give shorter chats.")
     if evaluation.lines:
         write_text(job.new_file("replies.jsonl"), "".join(json.dumps(line) + "\n" for line in evaluation.lines))

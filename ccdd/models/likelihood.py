@@ -38,8 +38,8 @@ def framed(clean: Clean, framing: Framing) -> Clean:
 def clean_batch(batch: Batch, spec: ModelSpec, encoder: Encoder | None) -> Clean:
     """The batch with its targets: from the cache if they came with it, else from one encoder pass."""
     mask = batch.attention_mask
-    if (framing := spec.framing_of(spec.layout)) != Framing():
-        return framed(Clean(batch.tokens, batch.scored, mask), framing)
+    if spec.framing != Framing():
+        return framed(Clean(batch.tokens, batch.scored, mask), spec.framing)
     if encoder is None:
         return Clean(batch.tokens, batch.scored, mask)
     encoder = by_blocks(encoder, spec.process.block_length)

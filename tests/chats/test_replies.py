@@ -16,7 +16,7 @@ from tests.support import runs
 def test_base_and_tuned_models_answer_the_same_turns(tuned, llama, chats, tmp_path):
     base, ours = runs.evaluate(f"[{llama},{tuned}]", tmp_path, "task=replies", "seq_len=64")["runs"]
     assert (base["exact_match"], ours["exact_match"], base["replies"], ours["replies"]) == (0, 1, 4, 4)
-    assert 1 <= ours["ppl_given_length"] < 1.5 and 1 <= ours["ppl_bound"] < 2
+    assert 0 < ours["nll_given_length"] < 0.4 and 0 < ours["nll_bound"] < 0.7
     lines = [json.loads(line) for line in (tmp_path / "replies.jsonl").read_text().splitlines()]
     assert [line["reply"] for line in lines[4:]] == ["blue", "air", "is dry", "sun"]
 
@@ -27,7 +27,7 @@ def test_base_and_tuned_models_answer_the_same_turns(tuned, llama, chats, tmp_pa
         reply = tokenizer.encode(messages[-1]["content"] + "<|eot_id|>", add_special_tokens=False)
         loss = network(torch.tensor([prompt + reply]), labels=torch.tensor([[-100] * len(prompt) + reply])).loss
         nats, count = nats + loss.item() * len(reply), count + len(reply)
-    assert (base["ppl_bound"], base["tokens"]) == (pytest.approx(math.exp(nats / count), rel=1e-4), count)
+    assert (base["nll_bound"], base["tokens"]) == (pytest.approx(nats / count, rel=1e-4), count)
     assert base["bits_per_byte"] == pytest.approx(nats / math.log(2) / len("blueairis drysun"), rel=1e-4)
 
 
@@ -47,7 +47,6 @@ def test_a_pattern_takes_the_last_answer():
 
 def test_mistakes_are_named(tuned, trained, corpus, tmp_path, capsys):
     for checkpoint, options, cause in [
-        (tuned, ["task.pattern=(a"], "not a regular expression"),
         (tuned, ["task.pattern=[ai]"], "finds nothing in 2 of 4"),
         (trained, [], "No checkpoint here was trained on replies"),
         (tuned, corpus, "holds plain text"),

@@ -24,6 +24,7 @@ MISTAKES = {
     "task=sweep reveal=[even,odd]": "'odd'",
     "task=puzzles guidance=[1,2]": "guidance is a list",
     "task=puzzles data=sat5 data.test_size=many": "data.test_size",
+    "task=replies task.pattern=(a": "not a regular expression",
     "task=lm_eval": "Name lm-eval's tasks",
     "task=probe task.regions=3": "1, 2 or 4",
     "task=probe task.benchmark=mbpp": "task.run_code=true",

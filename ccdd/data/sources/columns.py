@@ -46,7 +46,9 @@ class Columns:
             matches = matching(name, available)
             if not matches:
                 cause = f"{place} has no column {name!r}. It has: {listed(available)}. Give one of them that name."
-                raise ReadError(cause, **{option: " to one of them"})
+                may_pair = option == "column" and len(available) > 1
+                pair = {"prompt_column": " and data.response_column to two of them"} if may_pair else {}
+                raise ReadError(cause, **{option: " to one of them"}, **pair)
             if len(matches) > 1:
                 raise ReadError(f"{place} has {len(matches)} columns named {name!r}. Rename all but one.")
             found += matches

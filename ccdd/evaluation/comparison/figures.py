@@ -80,7 +80,7 @@ def _sweep(runs: Sequence[Run]) -> list[Figures]:
 
 _READERS: dict[str, Callable[[Run], Figures]] = {
     "perplexity": _picked("ppl_bound", "bits_per_byte", "ppl_paper", "nll_joint_bound"),
-    "replies": _picked("ppl_bound", "ppl_given_length", "bits_per_byte", "exact_match"),
+    "replies": _picked("nll_bound", "nll_given_length", "bits_per_byte", "exact_match"),
     "layers": _picked("token_loss", "latent_loss"),
     "speed": _picked("train_tokens_per_s", "sample_tokens_per_s"),
     "probe": _picked("accuracy", "accuracy_their_grader", "auc_nested", "auc_shuffled", "auc_combined", "auc_gain"),
