@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from safetensors.torch import save_file
@@ -79,7 +79,7 @@ def open_export(location: Location, loading: Loading) -> Opened:
     return Opened(spec, network_with(spec.architecture, state, location.name, loading.bf16(outside=False)), *details)
 
 
-def _card(opened: Opened, config: str) -> str:
+def _card(opened: Opened, merged: bool) -> str:
     spec, shape = opened.spec, opened.spec.architecture
     tags = ["ccdd", "diffusion-language-model" if spec.process.diffuses else "baseline"]
     front = yaml.safe_dump({"library_name": "ccdd", "pipeline_tag": "text-generation", "tags": tags})
@@ -94,11 +94,14 @@ def _card(opened: Opened, config: str) -> str:
     }
     if base := shape.base:
         facts["Tuned from"] = Path(base.name).name if base.commit is None else f"{base.name}@{base.commit}"
+    if base and merged:
+        place = "the position before it" if base.shifted else "its own position"
+        facts["In transformers"] = f"fills masks without a latent; a token's logits are at {place}"
     # Indented, so that a name shows as text and never as markup.
     lines = "".join(f"    {name + ':':17}{' '.join(value.split())}\n" for name, value in facts.items())
     return (
         f"---\n{front}---\n\n# A {spec.name} language model\n\nExported by ccdd {__version__}. "
-        f"The training settings are in `{config}`. This card reports no evaluation.\n\n{lines}\n"
+        f"The training settings are in `{OURS * merged}{CONFIG}`. This card reports no evaluation.\n\n{lines}\n"
         '```python\nimport ccdd\n\nprint(ccdd.load("<this folder or its hub id>").generate(num_samples=4))\n```\n'
     )
 
@@ -106,10 +109,10 @@ def _card(opened: Opened, config: str) -> str:
 def write_export(opened: Opened, folder: Path, merge: bool = False) -> None:
     """With `merge`, a model on a transformers base becomes a transformers folder, with our files in a subfolder."""
     spec, network, state = opened.spec, opened.denoiser, opened.denoiser.state_dict()
-    merged = merge and isinstance(network, Adapted)
-    (folder / "README.md").write_text(_card(opened, OURS * merged + CONFIG), encoding="utf-8")
-    if merged and isinstance(network, Adapted):
-        base, state = write_merged(network, spec.tokenizer, folder)
+    merged = merge and spec.architecture.base is not None
+    (folder / "README.md").write_text(_card(opened, merged), encoding="utf-8")
+    if merged:
+        base, state = write_merged(cast(Adapted, network), spec.tokenizer, folder)
         spec, folder = spec.with_base(base), folder / OURS
         folder.mkdir()
     model, private = spec.state(), PRIVATE + ("lora",) * merged

@@ -1,5 +1,6 @@
 """What is particular to a run on a transformers base: its defaults, its limits and its architecture."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from ccdd.common.errors import require
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.training.settings import TrainSettings
 
+log = logging.getLogger(__name__)
 LORA_RATE, FULL_RATE = 3e-4, 3e-5
 
 
@@ -58,6 +60,8 @@ def on_base(
         f"{settings.checkpoint} was trained with other lora options. Leave them out, or start from its export:\n"
         f"ccdd export checkpoint={settings.checkpoint}",
     )
+    if settings.model.dropout and lora is None:
+        log.warning("model.dropout does nothing here: it needs lora.rank. The base keeps the dropout of its config.")
     framed = layout != "chat" or tokenizer.chat.is_plain
     base = replace(base, lora=lora, frozen=lora is not None, framed=framed)
     return replace(ours, kind="pretrained", base=base, cond_dim=ours.cond_dim if ours.latent_dim else 0)

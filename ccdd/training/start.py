@@ -39,7 +39,8 @@ def _with_latent_path(joint: Backbone, tokens_only: dict[str, Tensor]) -> dict[s
 def _start_on_base(network: Adapted, parent: Opened) -> None:
     """What the parent lacks stays at zero: new adapters, or a new latent path."""
     earlier = parent.spec.architecture.base
-    if parent.spec.is_outside or (earlier is not None and earlier.frozen and not network.base.frozen):
+    thawed = earlier is not None and earlier.frozen and not network.base.frozen  # a merged export, trained whole
+    if parent.spec.is_outside or thawed:
         network.start()
     network.load_state_dict(network.state_dict() | parent.denoiser.state_dict())
     network.check()

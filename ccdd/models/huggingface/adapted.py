@@ -95,6 +95,7 @@ class Adapted(nn.Module):
         name, tokens = self.base.name, torch.tensor([[4, 5, 6, 7], [4, 5, 8, 7]])
         try:
             hidden = self._run(self._embed(tokens), torch.ones_like(tokens)).logits.float()
+            from_ids = self.model(input_ids=tokens, **self.no_cache).logits.float()
             ours = F.linear(hidden[0], self.head.weight, self.head.bias)
             seen = self.model.get_submodule(self.head_name).register_forward_hook(lambda *_: ours[None].clone())
             with seen:
@@ -103,6 +104,10 @@ class Adapted(nn.Module):
             raise UserError(
                 f"{name} cannot be run as a body and a head, so it cannot train: {first_line(error)}"
             ) from error
+        require(
+            (hidden - from_ids).abs().max() <= 0.05 * hidden.abs().max(),  # to bfloat16's rounding
+            f"{name} reads more of a token than its embedding, so it cannot be trained here.",
+        )
         require(
             whole.shape == ours.shape and torch.allclose(whole, ours, rtol=1e-5, atol=1e-6),
             f"{name} scales or caps its logits after its last layer, so it cannot be trained here.",

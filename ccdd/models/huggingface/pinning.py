@@ -24,8 +24,15 @@ WEIGHT_FILES = (
 )
 
 
+def _has(location: Location, name: str) -> bool:
+    try:
+        return location.file(name) is not None
+    except UserError:  # offline, a hub model has what the cache has
+        return False
+
+
 def weight_hashes(location: Location) -> dict[str, str]:
-    first = next((name for name in WEIGHT_FILES if location.file(name)), WEIGHT_FILES[0])
+    first = next((name for name in WEIGHT_FILES if _has(location, name)), WEIGHT_FILES[0])
     shards = set(location.json(first).get("weight_map", {}).values()) if first.endswith(".json") else ()
     return {name: file_sha256(location.needed(name)) for name in (first, *sorted(shards))}
 
@@ -126,4 +133,9 @@ def pretrained_model(base: Base) -> Any:
     with quiet():
         config = _config(base)
         config.dtype = None  # or `auto` would believe it, and not the files
-        return read_model(find(base), _model_class(base.family), config, "auto", **options)
+        model = read_model(location := find(base), _model_class(base.family), config, "auto", **options)
+    require(
+        not hasattr(model, "peft_config"),  # transformers adds it unasked, and no hash covers it
+        f"{location.name} also holds an adapter of peft. Merge it into the weights, or move its files away.",
+    )
+    return model
