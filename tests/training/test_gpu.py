@@ -52,16 +52,16 @@ def test_every_dispatch_compiles_and_follows_the_cpu(tmp_path, experts):
     assert read_history(fast)[20]["train/loss"] == pytest.approx(read_history(plain)[20]["train/loss"], rel=0.05)
 
 
-@pytest.mark.parametrize(("model", "layers"), [("mdlm", "modern"), ("mdit", "dit"), ("moedit", "modern")])
-def test_blocks_train_as_on_the_cpu_and_their_cache_changes_no_sample(tmp_path, model, layers):
-    options = (
-        f"model={model}",
-        f"layers={layers}",
-        "block_length=4",
-        "model.dropout=0",
-        "size.width=64",
-        "max_steps=20",
-    )
+@pytest.mark.parametrize(
+    "model",
+    [
+        *(f"{model} size.width=64" for model in ("mdlm layers=modern", "mdit", "moedit layers=modern")),
+        "mdit lora.rank=2 checkpoint={llama}",
+    ],
+)
+def test_blocks_train_as_on_the_cpu_and_their_cache_changes_no_sample(tmp_path, llama, model):
+    chosen = [option.format(llama=llama) for option in f"model={model}".split()]
+    options = (*chosen, "block_length=4", "model.dropout=0", "max_steps=20")
     fast, plain = train(tmp_path / "gpu", *options, *CUDA), train(tmp_path / "cpu", *options)
     assert read_history(fast)[20]["train/loss"] == pytest.approx(read_history(plain)[20]["train/loss"], rel=0.05)
     assert len(ccdd.load(fast, device="cuda").generate(3, steps=2, length=100)) == 3
