@@ -37,7 +37,7 @@ class Adapted(nn.Module):
     tokens are put around each row here and taken off again, so that the rest of the program sees a model like ours.
     """
 
-    jumps = None
+    jumps, loops = None, 1
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
