@@ -26,10 +26,12 @@ def _help(command: str, options: list[str], folder: str | None) -> str:
     defaults, _, own = text.partition("\n\n")
     groups = re.findall(r"^  - (\w+): (\w+)", defaults, re.MULTILINE)
     lines = [f"  {group}={default}  ({', '.join(group_options(group, folder))})" for group, default in groups]
-    usage = f"usage: ccdd {command} [-m] [--cfg] [--config-dir FOLDER] name=value ...\n\n{COMMANDS[command]}"
+    sweeps = command != "chat"
+    usage = f"usage: ccdd {command} {'[-m] ' * sweeps}[--cfg] [--config-dir FOLDER] name=value ..."
     flags = (
         "-m runs the command for every combination of values such as seed=1,2,3, each in a folder inside output_dir.\n"
-        "--cfg prints the composed settings and stops. --help after a group's choice also explains its options."
+        * sweeps
+        + "--cfg prints the composed settings and stops. --help after a group's choice also explains its options."
     )
     files = {
         option: CONFIGS / f"{option.replace('=', '/', 1)}.yaml"
@@ -38,7 +40,9 @@ def _help(command: str, options: list[str], folder: str | None) -> str:
     }
     chosen = [f"{option}:\n{file.read_text(encoding='utf-8')}" for option, file in files.items() if file.is_file()]
     listing = ["Groups:\n" + "\n".join(lines)] if lines else []
-    return "\n\n".join([usage, flags, *listing, own if groups else text, *chosen]).replace("# @package _global_\n", "")
+    return "\n\n".join([usage, COMMANDS[command], flags, *listing, own if groups else text, *chosen]).replace(
+        "# @package _global_\n", ""
+    )
 
 
 def _run(command: str, arguments: list[str]) -> None:

@@ -100,7 +100,7 @@ class _Evaluation:
     def _bounds(self, model: LanguageModel, rows: list[Exchange]) -> Run:
         spec, sizes = model.spec, [one.text_bytes for one in rows]
         tokens = [len(one.reply) + len(one.ending[:1]) for one in rows]
-        run: Run = dict.fromkeys(["nll_bound", "bits_per_byte", "nll_given_length"]) | {"tokens": sum(tokens)}
+        run: Run = {"tokens": sum(tokens)}
         if spec.process.schedule.latents_only:
             return run
         if spec.never_dropped_latent:
@@ -164,26 +164,29 @@ class _Evaluation:
         count = len(rows) if settings.generated is None else settings.generated
         asked = [rows[place] for place in spread(len(rows), count)]
         stop = NEXT_TURN if layout == "chat" and spec.layout != "chat" and spec.tokenizer.chat.is_plain else ""
-        matches = self._matches(model, name, asked, stop) if asked else {"exact_match": None}
-        counts = {"replies": len(rows), "generated": len(asked), "data": split.info}
+        matches = self._matches(model, name, asked, stop) if asked else {}
+        counts = {"replies": len(rows), "generated": len(asked), "chat": layout == "chat", "data": split.info}
         return self._bounds(model, rows) | matches | counts | {"sizes": tuple(one.text_bytes for one in rows)}
 
 
 def _report(runs: list[Run]) -> None:
     rows = []
     for run in runs:
-        bounds = [with_error(run[name], run.get(f"{name}_stderr")) for name in ("nll_bound", "nll_given_length")]
+        bounds = [with_error(run.get(name), run.get(f"{name}_stderr")) for name in ("nll_bound", "nll_given_length")]
         match = "-"
         if run["generated"]:
             low, high = run["exact_match_ci"]
             match = f"{run['exact_match']:.1%} of {run['generated']} ({low:.1%} to {high:.1%})"
-        rows.append([run["checkpoint"], str(run["replies"]), *bounds, with_error(run["bits_per_byte"], None), match])
+        rows.append(
+            [run["checkpoint"], str(run["replies"]), *bounds, with_error(run.get("bits_per_byte"), None), match]
+        )
     header = ["run", "replies", "nll_bound", "nll_given_length", "bits_per_byte", "exact match (95% interval)"]
     print_table(f"The replies of {runs[0]['data']['source']}: nats a token ± standard error", header, rows)
 
 
 @register("task", "replies")
 def evaluate(job: Job, settings: RepliesSettings) -> list[Run]:
+    job = replace(job, chat=False)  # the rows hold the template already
     shared, row_length = on_the_tuned_models_rows(job)
     evaluation = _Evaluation(shared, settings, row_length)
     runs = [entry | evaluation.run(model, entry["checkpoint"]) for model, entry in job.models()]
