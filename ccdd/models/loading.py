@@ -28,7 +28,8 @@ def open_model(location: Location, loading: Loading) -> Opened:
     require(loading.quantize in (None, "int4", "int8"), f"quantize is {loading.quantize!r}. Use int4 or int8.")
     require(
         location.kind not in OPENERS or not (loading.quantize or loading.device_map),
-        f"quantize and device_map are for transformers models, and {location.name} is not one. Leave them out.",
+        f"quantize and device_map are for transformers models as they came, and {location.name} is not one. "
+        "Leave them out.",
     )
     opened = OPENERS.get(location.kind, open_outside)(location, loading)
     require(

@@ -96,7 +96,8 @@ def _card(opened: Opened, merged: bool) -> str:
         facts["Tuned from"] = Path(base.name).name if base.commit is None else f"{base.name}@{base.commit}"
     if base and merged:
         place = "the position before it" if base.shifted else "its own position"
-        facts["In transformers"] = f"fills masks without a latent; a token's logits are at {place}"
+        use = f"fills masks without a latent; a token's logits are at {place}"
+        facts["In transformers"] = "loads, but does not attend by blocks" if shape.block_length else use
     # Indented, so that a name shows as text and never as markup.
     lines = "".join(f"    {name + ':':17}{' '.join(value.split())}\n" for name, value in facts.items())
     return (

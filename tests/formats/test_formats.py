@@ -11,6 +11,7 @@ from tests.support.runs import evaluate, sample, stored, train
 
 HERE = Path(__file__).parent
 RECIPE = ("model=moedit", "data=grids", "size.width=8", "size.depth=1", "size.cond_dim=2", "optimizer.lr=0.03")
+BASE_SIZE = ("size.width=8", "size.depth=1", "size.heads=2", "size.cond_dim=32")
 
 
 def test_a_format_1_checkpoint_gives_the_same_samples_and_figures(tmp_path):
@@ -54,3 +55,26 @@ def test_a_format_2_checkpoint_gives_the_same_samples_and_resumes(tmp_path):
     shutil.copy(HERE / "format2.ckpt", tmp_path / "checkpoints/last.ckpt")
     resumed = stored(train(tmp_path, *RECIPE, "layers=modern", "optimizer=muon", "max_steps=8"))
     assert (resumed["global_step"], resumed["optimizer_states"][0]["state"][0]["step"]) == (8, 8)
+
+
+@pytest.mark.parametrize("name", ["adapter3.ckpt", "merged3", "jumps3.ckpt", "blocks3", "puzzle3"])
+def test_format_3_gives_the_samples_of_its_run(name, monkeypatch):
+    """LoRA and its merged export; jumps; blocks with a chat template; a memory with a puzzle's fixed spelling."""
+    monkeypatch.setenv("CCDD_BASE", str(HERE / "base3"))
+    expected, model = json.loads((HERE / "format3.json").read_text())[name], ccdd.load(HERE / name, device="cpu")
+    assert model.generate(3, steps=4, guidance=1.5, prompt=expected["prompt"]) == expected["samples"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("adapter3", ("checkpoint=/tmp/formats/base3", "model=mdit", "lora.rank=2", "optimizer.lr=0.03", *BASE_SIZE)),
+        ("jumps3", ("model=mdit", *RECIPE[1:], "loss.name=jumps")),
+    ],
+)
+def test_a_format_3_checkpoint_resumes(name, options, tmp_path, monkeypatch):
+    monkeypatch.setenv("CCDD_BASE", str(HERE / "base3"))
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(HERE / f"{name}.ckpt", tmp_path / "checkpoints/last.ckpt")
+    resumed = stored(train(tmp_path, *options, "max_steps=8"))
+    assert {float(state["step"]) for state in resumed["optimizer_states"][0]["state"].values()} == {8}

@@ -50,7 +50,10 @@ def _plain_tokenizer(tokenizer: Tokenizer, base: Base) -> Any:
         special_tokens=[{"id": name, "ids": [i], "tokens": [backend.id_to_token(i)]} for name, i in around.items()],
     )
     names = base.special_tokens | {"mask_token": backend.id_to_token(tokenizer.mask_id)}
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=tokenizer.template["source"], **names)
+    longest = base.window + len(base.before) + len(base.after)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=tokenizer.template["source"], model_max_length=longest, **names
+    )
 
 
 @torch.no_grad()
