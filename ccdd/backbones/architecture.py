@@ -39,6 +39,7 @@ class Architecture:
     # What passes in a row need.
     jumps: JumpLatents | None = None  # it reads its latent through the head, and can jump
     memory: bool = False  # a pass also reads the last one's final state
+    silent_start: bool = False  # it takes the latent at time 1, which is pure noise, as zeros
     base: Base | None = None  # the transformers model that it was tuned from
 
     def __post_init__(self) -> None:

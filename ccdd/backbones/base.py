@@ -146,6 +146,8 @@ class Backbone(nn.Module, ABC):
             condition = condition + (self.latent_clock(inputs.latent_clock) if reading is None else reading.condition)
             given = [inputs.latents, inputs.estimate][: 1 + self.self_conditioning]
             parts = [embedded.new_zeros(*tokens.shape, self.latent_dim) if part is None else part for part in given]
+            if self.architecture.silent_start:
+                parts[0] = parts[0] * (inputs.latent_clock < 1)[:, None, None]
             if self.architecture.normed_input:
                 parts[0] = self.latent_in_norm(parts[0], F.silu(condition))[0]
             projected = self.latent_in(torch.cat(parts, -1)).to(embedded.dtype) + positions

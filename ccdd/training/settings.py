@@ -251,6 +251,7 @@ class TrainSettings:
             layers=self.layers,
             options=model.options,
             memory=model.memory,
+            silent_start=self.loss.name == "rollout" and latent_dim > 0,
             block_length=self.block_length,
         )
 

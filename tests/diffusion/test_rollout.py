@@ -53,3 +53,13 @@ def test_sampling_hands_each_kind_of_pass_its_own_memory(guidance):
     assert len(calls) == 3 and calls[0][0].memory is None
     for (_, output), (following, _) in zip(calls, calls[1:], strict=False):
         assert len(following.memory) == (6 if guidance == 2 else 3) and torch.equal(following.memory, output.memory)
+
+
+def test_pure_noise_does_not_reach_a_network_with_a_silent_start():
+    model = random_backbone("mdit", silent_start=True)
+    calls = watched(model)
+    for seed in (0, 1):
+        Rollout(p_drop=0)(model, make_process(), CLEAN, Noise(torch.arange(16), (seed,)), 16)
+    assert torch.equal(calls[0][1].hidden, calls[3][1].hidden)
+    later = calls[1][0]
+    assert not torch.allclose(model(later._replace(latents=-later.latents)).hidden, calls[1][1].hidden)
