@@ -11,7 +11,8 @@ from ccdd.diffusion.denoiser import Inputs
 from ccdd.evaluation.probing.signals import POOLED, SIGNALS, pool_states, read_confidence
 from ccdd.models.generate import Observer
 from ccdd.models.model import Model
-from ccdd.sampling.loop import Pass, Step
+from ccdd.sampling.loop import Step
+from ccdd.sampling.predictor import Pass
 
 PAPER_STEPS, PAPER_TOTAL = (0, 1, 4, 16, 32, 64), 128  # and the last
 LATENT = "latent"  # a stream of two "layers": z_t, and the network's estimate of z_0
