@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from ccdd.common.errors import UserError
@@ -18,7 +19,7 @@ from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import LIKELIHOODS, panels, plain, save
 from ccdd.evaluation.settings import PerplexitySettings
 from ccdd.evaluation.tables import print_table, with_error
-from ccdd.models.likelihood import Likelihoods, measures
+from ccdd.models.likelihood import Likelihoods, measures, perplexity_ratio
 from ccdd.models.model import LanguageModel
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,8 @@ def _true_perplexity(split: Split, limit: int | None) -> float | None:
     return math.exp(info["true_nats"] * rows / len(split) / int(np.diff(split.spans[:rows, :2]).sum()))
 
 
-def _measure(job: Job, model: LanguageModel, settings: PerplexitySettings) -> Run:
+def _measure(job: Job, model: LanguageModel, settings: PerplexitySettings, first: dict[str, Tensor]) -> Run:
+    """`first` keeps the first checkpoint's sums under the key of its rows, for those that score the same ones."""
     spec, (_, split) = model.spec, job.held_out(model)
     if spec.never_dropped_latent and "ppl_bound" in measures(spec):
         model.warn(f"{model.path} was trained with p_drop=0. ppl_bound holds, but it scores an untrained branch.")
@@ -68,7 +70,14 @@ def _measure(job: Job, model: LanguageModel, settings: PerplexitySettings) -> Ru
             evaluation_batches(split, job.batch_size, settings.limit), "Scoring", leave=False, disable=None
         ):
             likelihoods.update(model.denoiser, batch.to(job.device))
-    run: Run = dict.fromkeys(["ppl_bound", "ppl_bound_stderr", *measures(spec)]) | likelihoods.finish()
+    run: Run = dict.fromkeys(["ppl_bound", "ppl_bound_stderr", *measures(spec)])
+    if "ppl_bound" in likelihoods.metrics:
+        sums = likelihoods.metrics["ppl_bound"].sums.clone()
+        if split.key in first:
+            run["ppl_bound_ratio"], run["ppl_bound_ratio_stderr"] = perplexity_ratio(sums, first[split.key])
+        elif not first:
+            first[split.key] = sums
+    run |= likelihoods.finish()
     if run.get("ppl_paper") is not None:
         run["ppl_paper_protocol"] = {"p_r": settings.p_r, "latent_masking": spec.latent_masking, "note": "not a bound"}
     if (true := _true_perplexity(split, settings.limit)) is not None:
@@ -79,6 +88,7 @@ def _measure(job: Job, model: LanguageModel, settings: PerplexitySettings) -> Ru
 def _report(runs: list[Run], p_r: float) -> None:
     meanings = {
         "ppl_bound": "an upper bound, exact for a causal model; comparable between models that share a tokenizer",
+        "ppl_bound_ratio": "to the first ppl_bound above, on the same rows, with a paired error",
         "ppl_true": "of the source itself, which no model can beat",
         "ppl_paper": f"the paper's protocol, at p_r={p_r:g}: not a bound",
         "nll_joint_bound": "nats a token, of tokens and latents together; loose",
@@ -117,7 +127,8 @@ def _plot(job: Job, runs: list[Run]) -> None:
 @register("task", "perplexity")
 def evaluate(job: Job, settings: PerplexitySettings) -> list[Run]:
     job.require_text()
-    runs = [entry | _measure(job, model, settings) for model, entry in job.models()]
+    first: dict[str, Tensor] = {}
+    runs = [entry | _measure(job, model, settings, first) for model, entry in job.models()]
     _report(runs, settings.p_r)
     _plot(job, runs)
     return runs

@@ -48,6 +48,19 @@ def clean_batch(batch: Batch, spec: ModelSpec, encoder: Encoder | None) -> Clean
     return Clean(batch.tokens, batch.scored, mask, latents, reencode)
 
 
+def _per_token(nats: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Σ nats / Σ tokens over independent groups, and its standard error."""
+    mean, count = nats.sum() / tokens.sum(), tokens.count_nonzero()
+    residual = (nats - mean * tokens).square().sum()
+    return mean, ((residual * count / (count - 1)).sqrt() / tokens.sum()).where(count > 1, torch.nan)
+
+
+def perplexity_ratio(sums: Tensor, baseline: Tensor) -> tuple[float, float]:
+    """From the `sums` of two `NatsPerToken` over the same rows. Its error is paired: what they share cancels."""
+    difference, stderr = _per_token(sums[0] - baseline[0], sums[1])
+    return float(difference.exp()), float(difference.exp() * stderr)
+
+
 class NatsPerToken(Metric):
     """Σ nats / Σ tokens over sequences, with the standard error of that ratio.
 
@@ -69,10 +82,7 @@ class NatsPerToken(Metric):
         self.sums.index_add_(1, group, terms.where(tokens > 0, 0))
 
     def compute(self) -> dict[str, Tensor]:
-        (nats, tokens, text_bytes), count = self.sums.sum(1), self.sums[1].count_nonzero()
-        mean = nats / tokens
-        residual = (self.sums[0] - mean * self.sums[1]).square().sum()
-        stderr = ((residual * count / (count - 1)).sqrt() / tokens).where(count > 1, torch.nan)
+        (nats, tokens, text_bytes), (mean, stderr) = self.sums.sum(1), _per_token(self.sums[0], self.sums[1])
         return {"nats": mean, "stderr": stderr, "bits_per_byte": nats / text_bytes / math.log(2), "tokens": tokens}
 
 

@@ -8,7 +8,7 @@ import torch
 from ccdd.data.batch import Batch
 from ccdd.data.synthetic.grids import Grids, all_grids
 from ccdd.evaluation.quality import Scored, collapse_signs, entropy, proportion, ratio, repetition, summarise
-from ccdd.models.likelihood import Likelihoods, NatsPerToken
+from ccdd.models.likelihood import Likelihoods, NatsPerToken, perplexity_ratio
 from ccdd.models.settings import LikelihoodSettings
 from ccdd.sampling.canvas import Framing
 from tests.support.models import CHANCES, ENTROPY, TEXTS, ExactDenoiser, make_process
@@ -20,6 +20,12 @@ def test_nats_per_token_weights_sequences_by_length_and_ignores_empty_ones():
     metric.update(torch.tensor([torch.nan, 4.0]), torch.tensor([0, 3]), torch.tensor([100, 4]), torch.tensor([2, 3]))
     expected = {"nats": 2, "stderr": math.sqrt(1.5 * (4 + 16 + 4)) / 9, "bits_per_byte": 1 / math.log(2), "tokens": 9}
     assert {name: value.item() for name, value in metric.compute().items()} == pytest.approx(expected)
+
+
+def test_a_ratio_has_only_the_error_of_the_differences():
+    tokens, nats = torch.tensor([2.0, 2, 2, 0]), torch.tensor([1.0, 50, 9, 0])
+    found = perplexity_ratio(torch.stack([nats + torch.tensor([0, 2, 4, 0]), tokens]), torch.stack([nats, tokens]))
+    assert found == pytest.approx((math.e, math.e / math.sqrt(3)))
 
 
 def test_the_standard_error_is_the_spread_over_texts_and_seeds():

@@ -156,6 +156,13 @@ def test_tasks_take_an_adapter_as_they_take_its_merged_export(task, adapter, tmp
         assert first[name] == pytest.approx(second[name], rel=1e-4)
 
 
+def test_a_ratio_is_given_where_the_rows_are_those_of_the_first(adapter, gpt2, corpus, tmp_path):
+    run, base = adapter
+    before, after, other = evaluate(f"[{base},{run},{gpt2}]", tmp_path, *corpus, "seq_len=16", "device=cpu")["runs"]
+    assert after["ppl_bound_ratio"] == pytest.approx(after["ppl_bound"] / before["ppl_bound"])
+    assert "ppl_bound_ratio" not in before | other
+
+
 @pytest.mark.parametrize(("merge", "options"), [(False, ()), (True, ("lora.rank=3",)), (True, ())])
 def test_tuning_goes_on_from_a_checkpoint_or_an_export(merge, options, adapter, corpus, tmp_path):
     parent, latents = exported(adapter[0], tmp_path) if merge else adapter[0], torch.randn(2, 6, 4)
