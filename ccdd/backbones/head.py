@@ -190,7 +190,8 @@ class BorrowedHead(VocabularyHead):
 
     def __init__(self, layer: nn.Linear, mask_id: int) -> None:
         super().__init__(0, 0, mask_id)
-        for name, weight in (("weight", layer.weight), ("bias", layer.bias)):
+        for name in ("weight", "bias"):
+            weight = getattr(layer, name)
             as_it_is = weight is None or weight.dtype == torch.float32  # which keeps it tied to the embedding
             self.register_parameter(name, weight if as_it_is else nn.Parameter(weight.float(), weight.requires_grad))
         self.banned = torch.arange(layer.out_features) == mask_id

@@ -1,7 +1,7 @@
 """An exponential moving average of the denoiser, kept beside the raw weights and used for evaluation."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,7 +22,7 @@ class EMA(Callback):
     def __init__(self, decay: float = 0.9999) -> None:
         require(0 <= decay < 1, f"The decay of the moving average is {decay}. It must be at least 0 and below 1.")
         self.decay, self.step = decay, 0
-        self.weights: dict[str, Tensor] = {}
+        self.weights: Mapping[str, Tensor] = {}
         self.averages: dict[str, Tensor] = {}
         self.restored: dict[str, Tensor] = {}
         self.module: LightningModule | None = None

@@ -1,7 +1,7 @@
 """Checks plain settings against a dataclass's annotations."""
 
 from functools import cache
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -19,7 +19,7 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
 def validated(kind: type[Record], values: dict[str, Any], prefix: str = "") -> Record:
     """An instance of `kind`, or a UserError that names the first bad option."""
     try:
-        return _adapter(kind).validate_python(values, extra="forbid")
+        return _adapter(cast(type, kind)).validate_python(values, extra="forbid")
     except ValidationError as error:
         problems = [(_locate(values, problem["loc"]), problem) for problem in error.errors()]
     (key, value), problem = problems[0]

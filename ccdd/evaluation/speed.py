@@ -9,6 +9,7 @@ from typing import Literal, cast
 
 import torch
 
+from ccdd.backbones.base import Backbone
 from ccdd.backbones.dense import Dense
 from ccdd.common.devices import device_name, matmul_rate, peak_memory, seconds_for, uses_bf16
 from ccdd.common.errors import require
@@ -56,7 +57,7 @@ class _Bench:
     def train(self, dense: bool) -> Run:
         """Whole steps: noise, both passes, clipping and AdamW. The baseline is neither compiled nor fused."""
         module, steps = self._module(not dense and self.settings.compile), STEPS[self.device.type]
-        backbone, flops = module.denoiser, list[int]()
+        backbone, flops = cast(Backbone, module.denoiser), list[int]()
         optimizer = (
             torch.optim.AdamW(backbone.parameters())
             if dense
@@ -86,7 +87,7 @@ class _Bench:
         return found | {"compiled": module.compiled}
 
     def _sampling(self, dense: bool) -> tuple[Model, Sampler]:
-        backbone = self._module(False).denoiser.eval().requires_grad_(False)
+        backbone = cast(Backbone, self._module(False).denoiser).eval().requires_grad_(False)
         model = Model("it", cast(Denoiser, Dense(backbone)) if dense else backbone, self.spec, self.device, self.bf16)
         options = self.settings.sampler | ({} if self.spec.is_joint else {"guidance": None})
         return model, model.sampler(**options)

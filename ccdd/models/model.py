@@ -112,7 +112,8 @@ class LanguageModel(Model):
         """
         if isinstance(num_samples, Sequence):
             require(messages is None and prompt is None, "The first argument is num_samples, or else the messages.")
-            num_samples, messages = 1, num_samples
+            messages = num_samples
+            num_samples = 1
         sampler = self.sampler(steps=steps, guidance=guidance, **options)
         canvases = self.canvases(num_samples, _either(prompt, messages), template, length, new_tokens)
         return [sample.text for sample in self.sample(canvases, sampler, seed, batch_size)]

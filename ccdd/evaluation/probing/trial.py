@@ -40,13 +40,14 @@ def try_exits(
     for name, samples in written.items():
         stopped = np.array([sample.stopped for sample in samples])
         right = problems.grade([problems.benchmark.answer(model, sample) for sample in samples]) & ~stopped
-        found[name] = way = {
+        way: dict[str, Any] = {
             "steps": (fewer if name == "fewer_steps" else sampler).steps,
             "seconds": seconds[name],
             "passes": sum(sample.nfe for sample in samples),
             "correct": int(right.sum()),
             "stopped": int(stopped.sum()),
         }
+        found[name] = way
         plain = found["plain"]
         way["passes_saved"] = 1 - way["passes"] / plain["passes"]
         way["correct_lost"] = 1 - way["correct"] / plain["correct"] if plain["correct"] else None

@@ -23,8 +23,8 @@ def _plain_model(network: Adapted) -> Any:
     """With its head back in place, and a row for the mask if it had none."""
     model, head = network.model, network.head
     merge_adapters(model)
-    layer = nn.Linear(*head.weight.shape[::-1], bias=head.bias is not None, device="meta")
-    layer.weight, layer.bias = head.weight, head.bias  # type: ignore[assignment]
+    layer = nn.Linear(head.weight.shape[1], len(head.weight), bias=head.bias is not None, device="meta")
+    layer.weight, layer.bias = head.weight, head.bias
     model.set_submodule(network.head_name, layer)
     model.tie_weights()
     if network.mask_embedding is not None:
