@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-lowest lint format
+.PHONY: install demo test test-lowest lint pytest format
 
 install: .venv/installed
 
@@ -17,7 +17,11 @@ demo: install
 	$(BIN)/python sample.py checkpoint=runs/quickstart trajectory=true output_dir=outputs/quickstart
 	$(BIN)/python evaluate.py checkpoint=runs/quickstart task.limit=128 task.draws=2 output_dir=outputs/quickstart
 
-test: lint
+# Side by side, since mypy leaves a core idle.
+test: install
+	$(MAKE) --jobs 2 lint pytest
+
+pytest: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The tests, with every dependency at its lower bound in pyproject.toml.
