@@ -1,19 +1,20 @@
 """The plain way to apply a vocabulary head: logits for every position of every pass. It is `task=speed`'s baseline."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ccdd.backbones.base import Backbone
 from ccdd.diffusion.denoiser import Criterion, Denoised, Inputs
 
 
 class Dense(nn.Module):
     """The same function as its backbone. Its `hidden` is the logits, and it is its own head."""
 
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: Any) -> None:
+        """A `Backbone`, or a transformers model that was adapted to act as one."""
         super().__init__()
         self.backbone, self.jumps = backbone, backbone.jumps
         self.latent_dim, self.self_conditioning = backbone.latent_dim, backbone.self_conditioning

@@ -9,7 +9,6 @@ from typing import Literal, cast
 
 import torch
 
-from ccdd.backbones.base import Backbone
 from ccdd.backbones.dense import Dense
 from ccdd.common.devices import device_name, matmul_rate, peak_memory, seconds_for, uses_bf16
 from ccdd.common.errors import require
@@ -20,6 +19,7 @@ from ccdd.diffusion.noise import Noise
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.settings import SpeedSettings
 from ccdd.evaluation.tables import print_table
+from ccdd.models.huggingface.adapted import Adapted
 from ccdd.models.model import Model
 from ccdd.models.spec import ModelSpec
 from ccdd.modules.base import DiffusionModule
@@ -46,7 +46,10 @@ class _Bench:
 
     def _module(self, compiled: bool | Literal["auto"]) -> DiffusionModule:
         recipe = Recipe(batch_size=self.train_rows, compile=compiled, experts=self.settings.experts)
-        return untrained_module(self.spec, recipe, self.device)
+        module = untrained_module(self.spec, recipe, self.device)
+        if isinstance(module.denoiser, Adapted):
+            module.denoiser.use_precision(self.bf16)
+        return module
 
     def _timed(self, work: Callable[[], object]) -> tuple[float, int | None]:
         """The median after a first run, which compiles and allocates, and the peak memory of them all."""
@@ -57,7 +60,7 @@ class _Bench:
     def train(self, dense: bool) -> Run:
         """Whole steps: noise, both passes, clipping and AdamW. The baseline is neither compiled nor fused."""
         module, steps = self._module(not dense and self.settings.compile), STEPS[self.device.type]
-        backbone, flops = cast(Backbone, module.denoiser), list[int]()
+        backbone, flops = module.denoiser, list[int]()
         optimizer = (
             torch.optim.AdamW(backbone.parameters())
             if dense
@@ -87,7 +90,7 @@ class _Bench:
         return found | {"compiled": module.compiled}
 
     def _sampling(self, dense: bool) -> tuple[Model, Sampler]:
-        backbone = cast(Backbone, self._module(False).denoiser).eval().requires_grad_(False)
+        backbone = self._module(False).denoiser.eval().requires_grad_(False)
         model = Model("it", cast(Denoiser, Dense(backbone)) if dense else backbone, self.spec, self.device, self.bf16)
         options = self.settings.sampler | ({} if self.spec.is_joint else {"guidance": None})
         return model, model.sampler(**options)
@@ -147,8 +150,11 @@ class _Bench:
 def _subjects(job: Job, settings: SpeedSettings) -> Iterator[tuple[Run, ModelSpec]]:
     yield from (({"checkpoint": name, "model": spec.name}, spec) for name, spec in settings.specs)
     for model, entry in job.models():
-        own = not model.spec.is_outside and model.spec.architecture.base is None
-        require(own, f"{model.path} is an outside model, or was tuned from one, and task=speed times ours.")
+        require(
+            not model.spec.is_outside,
+            f"{model.path} is an outside model, and task=speed times those that train here. "
+            "Tune it for a step with max_steps=1, and time that run.",
+        )
         spec = model.spec
         if spec.encoder is not None and spec.encoder["name"] is not None:
             log.info(f"{model.path} is timed without its encoder, as it trains from the latent cache.")

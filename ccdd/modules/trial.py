@@ -18,7 +18,11 @@ def untrained_module(spec: ModelSpec, recipe: Recipe, device: torch.device) -> D
     encoder = LookupEncoder.random(shape.vocab_size, shape.latent_dim) if shape.latent_dim else None
     if encoder is not None:
         encoder.to(device)
-    return MODULES[spec.name](spec, encoder, recipe, {}).to(device)
+    module = MODULES[spec.name](spec, encoder, recipe, {})
+    if shape.base is not None and not shape.base.frozen:  # it is built unfilled, to have its weights loaded
+        for weight in module.denoiser.parameters():
+            nn.init.normal_(weight, std=0.02)
+    return module.to(device)
 
 
 @torch.no_grad()

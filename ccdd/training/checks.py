@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ccdd.backbones.base import Backbone
 from ccdd.backbones.dense import Dense
 from ccdd.backbones.experts import Experts
 from ccdd.common.devices import seconds_for
@@ -54,7 +53,7 @@ def fast_path(settings: TrainSettings, device: torch.device, bf16: bool, compile
     for network in networks:
         perturb(network, 0.05)
     fast.tune(device, bf16, steps=1)
-    plain.denoiser = Dense(cast(Backbone, plain.denoiser))  # type: ignore[assignment]
+    plain.denoiser = Dense(plain.denoiser)  # type: ignore[assignment]
     expected = float(backpropagate(plain, random_batch(plain), bf16=False)[0])
     error = abs(float(backpropagate(fast, random_batch(fast), bf16)[0]) / expected - 1)
     if not error <= LOSS_TOLERANCE[bf16]:

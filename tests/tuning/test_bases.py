@@ -156,6 +156,16 @@ def test_tasks_take_an_adapter_as_they_take_its_merged_export(task, adapter, tmp
         assert first[name] == pytest.approx(second[name], rel=1e-4)
 
 
+def test_an_adapter_and_a_whole_model_have_a_speed(adapter, gpt2, corpus, tmp_path, capsys):
+    whole = tune(tmp_path / "whole", gpt2, *corpus, "block_length=4", "max_steps=1")
+    options = ("task=speed", "task.repeats=1", "task.train_batch=2", "task.sample_batch=2", "steps=2", "device=cpu")
+    runs = evaluate(f"[{adapter[0]},{whole}]", tmp_path, *options)["runs"]
+    assert all(run["train_speedup"] > 0 and run["sample_speedup"] > 0 for run in runs)
+    assert ["cache_speedup" in run for run in runs] == [False, True]
+    command = ["evaluate", f"checkpoint={gpt2}", f"output_dir={tmp_path}", *options]
+    assert "Tune it for a step" in refusal(capsys, command)
+
+
 def test_a_ratio_is_given_where_the_rows_are_those_of_the_first(adapter, gpt2, corpus, tmp_path):
     run, base = adapter
     before, after, other = evaluate(f"[{base},{run},{gpt2}]", tmp_path, *corpus, "seq_len=16", "device=cpu")["runs"]
