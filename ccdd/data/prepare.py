@@ -64,7 +64,8 @@ def prepare(
         f"(seq_len={seq_len}). Add text or lower seq_len.",
     )
     if info["skipped"]:
-        logger.warning("Skipped %d pairs of %s that exceed seq_len=%d", info["skipped"], corpus.description, seq_len)
+        kind = "replies" if source.layout == "chat" else "pairs"
+        logger.warning(f"Skipped {info['skipped']} {kind} of {corpus.description} that exceed seq_len={seq_len}")
     if empty := info.get("empty_replies"):
         logger.warning("Skipped %d empty %s in %s", empty, "reply" if empty == 1 else "replies", corpus.description)
     if info["documents"] == corpus.notes.get("document_limit"):

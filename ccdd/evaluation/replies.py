@@ -85,6 +85,15 @@ def on_the_tuned_models_rows(job: Job) -> tuple[Job, int | None]:
     return job, None
 
 
+def _widen(model: LanguageModel, length: int) -> None:
+    """A base with a shorter window reads the rows of its fine-tune, as it did at that run's first step."""
+    spec, shape = model.spec, model.spec.architecture
+    most = shape.base.window if shape.base else shape.learned_positions or length
+    if not spec.variable_length and spec.seq_len < length <= most:
+        model.warn(f"{model.path} was trained on rows of {spec.seq_len} tokens, and is given the fine-tune's {length}.")
+        model.spec = replace(spec, seq_len=length)
+
+
 class _Evaluation:
     def __init__(self, job: Job, settings: RepliesSettings, row_length: int | None) -> None:
         self.job, self.settings, self.row_length = job, settings, row_length
@@ -146,8 +155,10 @@ class _Evaluation:
         return {"exact_match": share, "exact_match_ci": interval, "nfe": passes, "sampler": asdict(sampler)}
 
     def run(self, model: LanguageModel, name: str) -> Run:
+        require(not isinstance(model.spec.tokenizer, Spelling), f"{name} writes into a fixed grid. Use task=puzzles.")
+        if self.row_length:
+            _widen(model, self.row_length)
         spec, settings = model.spec, self.settings
-        require(not isinstance(spec.tokenizer, Spelling), f"{name} writes into a fixed grid. Use task=puzzles.")
         length = self.job.seq_len or (self.row_length and min(self.row_length, spec.seq_len))
         _, split = replace(self.job, seq_len=length if spec.variable_length else None).held_out(model)
         layout = split.info["layout"]

@@ -31,6 +31,16 @@ def test_base_and_tuned_models_answer_the_same_turns(tuned, llama, chats, tmp_pa
     assert base["bits_per_byte"] == pytest.approx(nats / math.log(2) / len("blueairis drysun"), rel=1e-4)
 
 
+def test_a_base_with_a_shorter_window_reads_the_rows_of_its_fine_tune(tuned, chat_file, tmp_path, capsys):
+    text = tmp_path / "text.txt"
+    text.write_text(f"User:\nAssistant:\n{chat_file.read_text()}")
+    base = runs.train(tmp_path / "base", "model=mdlm", "data=text", f"data.train={text}", "max_steps=1", "seq_len=8")
+    before, after = runs.evaluate(f"[{base},{tuned}]", tmp_path, "task=replies", "task.draws=2")["runs"]
+    assert (before["replies"], before["data"]["seq_len"]) == (after["replies"], 40)
+    assert before["bits_per_byte"] > after["bits_per_byte"]
+    assert "trained on rows of 8 tokens" in capsys.readouterr().err
+
+
 def test_the_bound_pays_for_the_ending_that_the_sampler_has_to_write(tuned):
     spec, row = ccdd.load(tuned).spec, Exchange([1, 2, 3], [4, 5], [9, 0, 0, 0, 0, 0, 0], [], 2)
     blocks = replace(spec, process=replace(spec.process, block_length=4))
