@@ -8,10 +8,11 @@ defaults:
   - _self_
 
 seq_len: 64
-batch_size: 128
+batch_size: 32
 log_every: 100
-validate_every: 1000
-checkpoint_every: 500
+validate_every: 800
+checkpoint_every: 400
+ema: null
 size:
   depth: 4
 tokenizer:

@@ -1,5 +1,5 @@
 # @package _global_
-max_steps: 3000
+max_steps: 2400
 p_drop: 0.25
 loss:
   name: jumps

@@ -178,12 +178,22 @@ def test_on_uniformly_random_text_the_bound_holds_and_the_papers_figure_does_not
     assert results["ppl_paper"] < 6
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in group_options("experiment") if not re.search("lm1b|owt|paper|leak|few_shot", name)]
-)
+OWN_EXPERIMENTS = [name for name in group_options("experiment") if not re.search("lm1b|owt|paper|leak|few_shot", name)]
+AT_EQUAL_ARITHMETIC = [name for name in OWN_EXPERIMENTS if re.match("jumps|solve", name)]
+
+
+@pytest.mark.parametrize("name", sorted({*OWN_EXPERIMENTS} - {*AT_EQUAL_ARITHMETIC}))
 def test_our_own_experiments_train_the_baseline_as_they_train_ccdd(name):
     joint, baseline = (read_settings("train", [f"experiment={name}", f"model={model}"]) for model in ("mdit", "mdlm"))
     assert {key.split(".")[0] for key in differences(joint, baseline).keys() - {"model.name"}} <= {"p_r", "sampler"}
+
+
+@pytest.mark.parametrize("name", AT_EQUAL_ARITHMETIC)
+def test_where_a_step_of_ccdd_costs_more_the_baseline_gets_more_steps(name):
+    joint, baseline = (read_settings("train", [f"experiment={name}", f"model={model}"]) for model in ("mdit", "mdlm"))
+    differing = differences(joint, baseline).keys() - {"model.name", "model.memory"}
+    assert {key.split(".")[0] for key in differing} <= {"max_steps", "loss", "p_drop", "sampler"}
+    assert baseline["max_steps"] >= joint["max_steps"] * {"jumps": 1.3, "rollout": 3}[joint["loss"]["name"]]
 
 
 @pytest.mark.parametrize("name", group_options("experiment"))

@@ -35,6 +35,8 @@ def _samplers(model: LanguageModel, options: dict[str, Any]) -> list[Sampler]:
     axes = {name: axis(value, name) for name, value in options.items()}
     if not model.spec.is_joint:  # these act on the latent, so they would only repeat cells
         axes |= {"guidance": [1.0], "solver": [None]}
+    if not model.spec.is_joint or not model.spec.architecture.jumps:
+        axes |= {"jumps": [None], "noise_scale": [None]}
     return list(
         dict.fromkeys(model.sampler(**dict(zip(axes, values, strict=True))) for values in product(*axes.values()))
     )

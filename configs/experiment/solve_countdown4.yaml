@@ -1,0 +1,10 @@
+# @package _global_
+# Countdown with 4 numbers in 3 passes, for a CPU. Add model=ar, mdlm or looped for a baseline.
+defaults:
+  - /recipe/solve
+  - override /few_step: solve_${model}
+  - override /optimizer: muon
+  - override /data: countdown4
+  - _self_
+
+batch_size: 48
