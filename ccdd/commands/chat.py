@@ -1,6 +1,7 @@
 """`ccdd chat`. Torch is imported only once the options have been checked."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -60,17 +61,23 @@ def _show(drafts: Iterator[str]) -> None:
 
 
 def _converse(dialogue: "Dialogue", interactive: bool) -> None:
-    """At a keyboard, a message that is refused costs only that message."""
-    while (message := _read(interactive)) is not None and message.strip() != "/exit":
+    """At a keyboard, a message that is refused or interrupted costs only that message."""
+    while True:
+        message = None
         try:
+            if (message := _read(interactive)) is None or message.strip() == "/exit":
+                return
             if message.strip() == "/reset":
                 dialogue.reset()
+            elif interactive and re.fullmatch(r"/([a-zA-Z]+|\?)", message.strip()):  # /help, or a mistyped command
+                print(KEYS, file=sys.stderr)
             elif message.strip():
                 _show(dialogue.reply(message))
         except (UserError, KeyboardInterrupt) as error:
             if not interactive:
                 raise
-            print(f"Error: {error}" if isinstance(error, UserError) else "Dropped.", file=sys.stderr)
+            dropped = "\nDropped. /exit or Ctrl-D ends." if message is None else "Dropped."
+            print(f"Error: {error}" if isinstance(error, UserError) else dropped, file=sys.stderr)
 
 
 def run(config: dict[str, Any], chosen: list[str]) -> None:

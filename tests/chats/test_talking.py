@@ -1,6 +1,7 @@
 """Lists of messages in Python, and `ccdd chat`."""
 
 import io
+from unittest.mock import Mock
 
 import pytest
 
@@ -63,6 +64,17 @@ def test_a_terminal_sees_the_drafts_and_outlives_a_refused_message(tuned, monkey
     assert main(["chat", f"checkpoint={tuned}", "temperature=0", "reveal=random"]) == 0
     shown = capsys.readouterr()
     assert "leaves no room" in shown.err and "▒" in shown.out and "is dry\n\n>>> " in shown.out
+
+
+def test_ctrl_c_while_typing_and_a_mistyped_command_keep_the_conversation(tuned, monkeypatch, capsys):
+    keys = Mock(side_effect=["Hay?", "half a\\", KeyboardInterrupt, "/rest", "Why?", EOFError])
+    monkeypatch.setattr("builtins.input", keys)
+    monkeypatch.setattr("sys.stdin", Mock(isatty=lambda: True))
+    capsys.readouterr()
+    assert main(["chat", f"checkpoint={tuned}", "temperature=0"]) == 0
+    shown = capsys.readouterr()
+    assert shown.out == "is dry\n\nsun\n\n"
+    assert "/reset starts again" in shown.err.partition("Dropped.")[2]
 
 
 def test_any_checkpoint_replies(llama, modernbert, corpus, tmp_path, monkeypatch, capsys):
