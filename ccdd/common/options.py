@@ -25,6 +25,8 @@ def validated(kind: type[Record], values: dict[str, Any], prefix: str = "") -> R
     (key, value), problem = problems[0]
     if problem["type"] == "unexpected_keyword_argument":
         raise UserError(f"There is no option {prefix}{key}. `--help` lists the options.")
+    if problem["type"] == "too_short" and not value:
+        raise UserError(f"{prefix}{key} is empty. It should have at least {problem['ctx']['min_length']} item(s).")
     wanted = dict.fromkeys(p["msg"].removeprefix("Input should be ") for (other, _), p in problems if other == key)
     shown = "null" if value is None else repr(value)
     raise UserError(f"{prefix}{key} is {shown}. It should be {', or '.join(wanted)}.")

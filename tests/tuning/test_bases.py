@@ -201,6 +201,7 @@ def test_two_devices_resume_to_the_weights_of_one(strategy, adapter, corpus, tmp
         (("seq_len=32",), "reads only 31 tokens"),
         ((LORA, "optimizer=muon"), "optimizer=adamw"),
         ((LORA, "lora.targets=[q_proj]"), "c_attn, c_fc, c_proj"),
+        ((LORA, "lora.targets=[]"), "lora.targets is empty"),
     ],
 )
 def test_what_a_base_cannot_do_is_refused(options, words, gpt2, corpus, tmp_path, capsys):
