@@ -6,3 +6,6 @@ loss:
 sampler:
   steps: 4
   reveal: spread
+  temperature: 0.6
+  jumps: 2
+  noise_scale: 0.75
