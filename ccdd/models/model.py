@@ -93,11 +93,13 @@ class LanguageModel(Model):
 
     def generate(
         self,
-        num_samples: int | Messages = 1,
+        first: int | Messages | None = None,
+        /,
         steps: int | None = None,
         guidance: float | None = None,
         prompt: Prompts | None = None,
         *,
+        num_samples: int | None = None,
         messages: Messages | Sequence[Messages] | None = None,
         template: str | None = None,
         length: int | None = None,
@@ -108,14 +110,18 @@ class LanguageModel(Model):
     ) -> list[str]:
         """`num_samples` texts for each prompt, prompt included. For a list of messages, the replies alone.
 
+        `first` is `num_samples` (1 if left out), or else the messages.
         `options` are the other sampler settings of `ccdd sample`. Those left out are the checkpoint's own.
         """
-        if isinstance(num_samples, Sequence):
+        if isinstance(first, Sequence):
             require(messages is None and prompt is None, "The first argument is num_samples, or else the messages.")
-            messages = num_samples
-            num_samples = 1
+            messages = first
+        elif first is not None:
+            require(num_samples is None, "The first argument is num_samples. Give it only once.")
+            num_samples = first
+        count = 1 if num_samples is None else num_samples
         sampler = self.sampler(steps=steps, guidance=guidance, **options)
-        canvases = self.canvases(num_samples, _either(prompt, messages), template, length, new_tokens)
+        canvases = self.canvases(count, _either(prompt, messages), template, length, new_tokens)
         return [sample.text for sample in self.sample(canvases, sampler, seed, batch_size)]
 
     def stream(

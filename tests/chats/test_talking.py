@@ -24,6 +24,7 @@ def test_messages_get_their_reply_alone_from_a_run_and_from_its_export(tuned, ch
     assert main(["export", f"checkpoint={tuned}", f"output_dir={tmp_path / 'export'}"]) == 0
     for model in map(ccdd.load, (tuned, tmp_path / "export")):
         assert model.generate(chats[0][:3], **GREEDY) == ["air"]
+        assert model.generate(chats[0][:3], num_samples=2, **GREEDY) == ["air", "air"]
         assert model.generate(messages=[chat[:3] for chat in chats], **GREEDY) == ["air", "sun"]
         assert model.generate(prompt="Sky?", **GREEDY) == ["Sky?\nblue"]
     drafts = list(model.stream(chats[1][:1], **GREEDY))
