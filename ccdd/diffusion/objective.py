@@ -52,7 +52,6 @@ class Corrupted(NamedTuple):
     latents: Tensor | None = None  # [B, L, d], zero where they are dropped
     kept: Tensor | None = None  # [B] bool: the rows whose latents are not dropped
     head_rows: int | None = None  # how many positions are needed, if that is known without reading the device
-    emphasis: Tensor | None = None
 
     def positions(self) -> tuple[Tensor, Tensor, Tensor]:
         """The needed rows and columns, at a weight of 1. A known count is rounded up with others, at weight 0."""
@@ -164,8 +163,6 @@ class Objective(ObjectiveOptions):
             return head.cross_entropy(hidden, targets, used)
         t, m = corrupted.t[rows], corrupted.m[rows]
         weights = self.token_weights(process, t, m)
-        if corrupted.emphasis is not None:
-            weights = weights * corrupted.emphasis[rows, columns]
         if noising.masks_only:
             return head.cross_entropy(hidden, targets, weights.float() * used)
 

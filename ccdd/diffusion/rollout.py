@@ -16,12 +16,10 @@ from ccdd.diffusion.process import Clean, Process
 
 
 @torch.no_grad()
-def _confidence(head: Head, hidden: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """[B, L] each: the largest log-probability, and the true token's."""
-    truth = tokens.flatten()[:, None]
-    parts = [(logits.log_softmax(1), truth[rows]) for rows, logits in head.logits(hidden.flatten(0, 1))]
-    best = torch.cat([logs.amax(1) for logs, _ in parts])
-    return best.view_as(tokens), torch.cat([logs.gather(1, own)[:, 0] for logs, own in parts]).view_as(tokens)
+def _doubt(head: Head, hidden: Tensor) -> Tensor:
+    """[B, L]: minus the largest log-probability."""
+    best = torch.cat([logits.log_softmax(1).amax(1) for _, logits in head.logits(hidden.flatten(0, 1))])
+    return -best.view(hidden.shape[:2])
 
 
 @register("objective", "rollout")
@@ -35,7 +33,6 @@ class Rollout(Objective):
     passes: int = 3  # in a row
     steps: int = 3  # of the sampler that it trains for; with more than `passes`, a row starts at any of them
     through: bool = False  # the gradient also flows back through the memory and the latent
-    focus: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,13 +69,11 @@ class Rollout(Objective):
             tokens = clean.tokens.masked_fill(masked, process.tokens.mask_id)
             given = None if latents is None or kept is None else latents * kept[:, None, None]
             output = model(Inputs(tokens, given, m, t, clean.attention_mask, memory=memory))
-            best, true = _confidence(model.head, output.hidden, clean.tokens)
-            emphasis = (1 - true.exp()) ** self.focus if self.focus else None
-            seen.append(Corrupted(t.clamp(max=1 - TIME_MARGIN), m, tokens, masked, None, kept, None, emphasis))
+            seen.append(Corrupted(t.clamp(max=1 - TIME_MARGIN), m, tokens, masked, None, kept, None))
             outputs.append(output)
             if index + 1 == self.passes:
                 break
-            doubt, memory, estimate = -best, output.memory, output.latents
+            doubt, memory, estimate = _doubt(model.head, output.hidden), output.memory, output.latents
             if not self.through:
                 memory, estimate = (None if part is None else part.detach() for part in (memory, estimate))
             if latents is not None and estimate is not None:

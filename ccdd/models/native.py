@@ -18,7 +18,7 @@ from ccdd.models.huggingface.adapted import Adapted
 from ccdd.models.huggingface.merging import write_merged
 from ccdd.models.huggingface.pinning import place_of
 from ccdd.models.location import CONFIG, OURS, Loading, Location, Opened
-from ccdd.models.networks import network_with
+from ccdd.models.networks import network_with, parameter_count
 from ccdd.models.spec import ModelSpec
 from ccdd.models.weights import read_tensors
 
@@ -83,7 +83,7 @@ def _card(opened: Opened, merged: bool) -> str:
     spec, shape = opened.spec, opened.spec.architecture
     tags = ["ccdd", "diffusion-language-model" if spec.process.diffuses else "baseline"]
     front = yaml.safe_dump({"library_name": "ccdd", "pipeline_tag": "text-generation", "tags": tags})
-    count = sum(weight.numel() for weight in opened.denoiser.parameters())
+    count = parameter_count(opened.denoiser)
     targets = "none" if not spec.is_joint else (spec.encoder or {"name": "not recorded"})["name"] or "a lookup table"
     facts = {
         "Model": f"{spec.name}, width {shape.width}, depth {shape.depth}, {count:,} parameters",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ccdd.backbones.architecture import Architecture
 from ccdd.backbones.base import Backbone
@@ -21,6 +21,12 @@ def _adapted(architecture: Architecture) -> Adapted:
 
 def build_network(architecture: Architecture) -> Network:
     return build_backbone(architecture) if architecture.base is None else _adapted(architecture)
+
+
+def parameter_count(module: nn.Module) -> int:
+    """A tied head counts once, even where it is held as a float32 copy of a bfloat16 embedding."""
+    copies = [part.head.weight for part in module.modules() if isinstance(part, Adapted) and part.head_is_a_copy]
+    return sum(weight.numel() for weight in module.parameters()) - sum(weight.numel() for weight in copies)
 
 
 def network_with(architecture: Architecture, state: Mapping[str, Tensor], name: str, bf16: bool) -> Network:

@@ -14,6 +14,7 @@ from ccdd.data.module import TextDataModule
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import ContextualEncoder
 from ccdd.models.huggingface.adapted import Adapted
+from ccdd.models.networks import parameter_count
 from ccdd.modules.base import DiffusionModule
 from ccdd.modules.optimizing import stored_parameters
 from ccdd.training.settings import TrainSettings
@@ -67,7 +68,7 @@ def estimate(
     activations = _trial(module, batch, bf16) * pass_rows / rows
     step = seconds_for(lambda: _trial(module, batch, bf16), device, 2) * share / rows
 
-    parameters = sum(weight.numel() for weight in module.parameters())
+    parameters = parameter_count(module)
     blocks = sum(weight.numel() for weight in module.denoiser.blocks.parameters())
     trained = sum(weight.numel() for weight in stored_parameters(module).values())
     stored = 4 * trained * (4 if settings.ema else 3)  # weights, two moments and the average

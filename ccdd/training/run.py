@@ -16,6 +16,7 @@ from ccdd.common.storage import fingerprint
 from ccdd.data.sources.build import with_reading_of
 from ccdd.evaluation.tables import print_table
 from ccdd.models.checkpoint import FOLDER, LAST
+from ccdd.models.networks import parameter_count
 from ccdd.models.spec import ModelSpec
 from ccdd.modules.optimizing import stored_parameters
 from ccdd.training import assemble
@@ -131,7 +132,7 @@ def _train(
         log.info(f"Resuming {folder.path} from step {folder.step}.")
     if changes:
         log.info("\n".join(["These settings have changed:", *changes]))
-    count = sum(weight.numel() for weight in module.parameters())
+    count = parameter_count(module)
     trained = sum(weight.numel() for weight in stored_parameters(module).values())
     share = f"{trained:,} of " if trained < count else ""
     log.info(

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -51,7 +53,7 @@ def test_sampling_hands_each_kind_of_pass_its_own_memory(guidance):
     template = blank(3, 6).index_put((torch.arange(3), torch.arange(3)), torch.tensor(0))
     last_step(model, make_process(), template, steps=3, reveal="confidence", guidance=guidance)
     assert len(calls) == 3 and calls[0][0].memory is None
-    for (_, output), (following, _) in zip(calls, calls[1:], strict=False):
+    for (_, output), (following, _) in pairwise(calls):
         assert len(following.memory) == (6 if guidance == 2 else 3) and torch.equal(following.memory, output.memory)
 
 

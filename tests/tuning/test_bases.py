@@ -12,6 +12,7 @@ from ccdd.common.errors import UserError
 from ccdd.diffusion.denoiser import Inputs
 from ccdd.diffusion.process import Clean
 from ccdd.models.likelihood import framed
+from ccdd.models.networks import parameter_count
 from ccdd.modules.trial import perturb
 from tests.support.pretrained import stock_model
 from tests.support.runs import assert_same_state, evaluate, launch, refusal, stored, train_arguments
@@ -222,3 +223,13 @@ def test_a_base_that_caps_its_logits_is_refused(corpus, llama, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     with pytest.raises(UserError, match="scales or caps its logits"):
         build(tmp_path, corpus, LORA)
+
+
+def test_a_tied_head_counts_once_whatever_the_base_is_stored_in(gpt2, corpus, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    halved = shutil.copytree(gpt2, tmp_path / "halved")
+    AutoModelForCausalLM.from_pretrained(gpt2, dtype=torch.bfloat16).save_pretrained(halved)
+    whole, half = (build(base, corpus, "model=mdlm", LORA) for base in (gpt2, halved))
+    assert half.denoiser.head_is_a_copy
+    assert parameter_count(half) == parameter_count(whole) == sum(weight.numel() for weight in whole.parameters())

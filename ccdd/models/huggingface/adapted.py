@@ -53,6 +53,7 @@ class Adapted(nn.Module):
         self.head_name = next(name for name, module in self.model.named_modules() if module is layer)
         self.model.set_submodule(self.head_name, nn.Identity())
         self.head = BorrowedHead(layer, architecture.mask_id)
+        self.head_is_a_copy = layer.weight is embedding.weight and self.head.weight is not embedding.weight
         if base.lora is not None:
             add_adapters(self.model, base.lora, architecture.dropout)
         rows, width = embedding.weight.shape
