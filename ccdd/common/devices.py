@@ -4,7 +4,8 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import get_args
@@ -106,3 +107,13 @@ def process_device(kind: torch.device, chosen: object = None) -> torch.device:
     return torch.device(
         "cuda", (chosen[rank % len(chosen)] if isinstance(chosen, list) else rank) % torch.cuda.device_count()
     )
+
+
+@contextmanager
+def subnormals_flushed() -> Iterator[None]:
+    """A confident model makes floats below 1e-38, on which a CPU is slow. Threads that start inside inherit this."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)

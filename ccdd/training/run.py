@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import WandbLogger
 
 from ccdd.callbacks.checkpoints import Stopped, StoppedByError
 from ccdd.callbacks.ending import Ending
+from ccdd.common.devices import subnormals_flushed
 from ccdd.common.storage import fingerprint
 from ccdd.data.sources.build import with_reading_of
 from ccdd.evaluation.tables import print_table
@@ -60,7 +61,7 @@ def _default_folder(settings: TrainSettings, config: dict[str, Any]) -> Path:
 def train(config: dict[str, Any], chosen: list[str], defaults: Defaults, additions: Additions) -> None:
     """`chosen` names the options that the command line sets, and `defaults` gives the config without any."""
     _quiet_libraries()
-    with ExitStack() as locks:
+    with ExitStack() as locks, subnormals_flushed():
 
         def open_folder(path: Path) -> RunFolder:
             if is_first_rank() and not config["dry_run"]:

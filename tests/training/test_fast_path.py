@@ -160,3 +160,10 @@ def test_the_speed_task_times_named_models_and_checkpoints(trained, tmp_path):
     assert results["seq_len"] == 16
     for name in ("train", "sample"):
         assert results[f"{name}_speedup"] == results[f"{name}_tokens_per_s"] / results[f"dense_{name}_tokens_per_s"]
+
+
+def test_subnormals_are_flushed_only_inside():
+    small = torch.tensor(1e-37)
+    with devices.subnormals_flushed():
+        assert (small / 100).item() == 0
+    assert (small / 100).item() > 0

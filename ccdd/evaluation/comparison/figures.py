@@ -39,6 +39,12 @@ def _picked(*keys: str) -> Callable[[Run], Figures]:
     return lambda run: _numbers({key: run[key] for key in keys if key in run})
 
 
+def _perplexity(run: Run) -> Figures:
+    """A run without its encoder has no figures of the latent, by choice or after a warning."""
+    of_latent = (key for key in ("ppl_paper", "nll_joint_bound") if run.get(key) is not None)
+    return _picked("ppl_bound", "bits_per_byte", *of_latent)(run)
+
+
 def _puzzles(run: Run) -> Figures:
     names = ("accuracy", "accuracy_their_grader")
     curves = {name: run[name] for name in names}
@@ -79,7 +85,7 @@ def _sweep(runs: Sequence[Run]) -> list[Figures]:
 
 
 _READERS: dict[str, Callable[[Run], Figures]] = {
-    "perplexity": _picked("ppl_bound", "bits_per_byte", "ppl_paper", "nll_joint_bound"),
+    "perplexity": _perplexity,
     "replies": _picked("nll_bound", "nll_given_length", "bits_per_byte", "exact_match"),
     "layers": _picked("token_loss", "latent_loss"),
     "speed": _picked("train_tokens_per_s", "sample_tokens_per_s"),
