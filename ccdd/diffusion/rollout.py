@@ -17,9 +17,9 @@ from ccdd.diffusion.process import Clean, Process
 
 @torch.no_grad()
 def _doubt(head: Head, hidden: Tensor) -> Tensor:
-    """[B, L]: minus the largest log-probability."""
+    """[B, L]: minus the largest log-probability. Rounded, so that near ties fall alike in any batch."""
     best = torch.cat([logits.log_softmax(1).amax(1) for _, logits in head.logits(hidden.flatten(0, 1))])
-    return -best.view(hidden.shape[:2])
+    return -best.view(hidden.shape[:2]).round(decimals=3)
 
 
 @register("objective", "rollout")
@@ -65,7 +65,9 @@ class Rollout(Objective):
 
         seen, outputs = [], []
         for index, (m, t, left) in enumerate(zip(clocks.T, times.T, counts.T, strict=True)):
-            masked = doubt.masked_fill(~masked, -1).argsort(1, descending=True).argsort(1) < left[:, None]
+            masked = (
+                doubt.masked_fill(~masked, -1).argsort(dim=1, descending=True, stable=True).argsort(1) < left[:, None]
+            )
             tokens = clean.tokens.masked_fill(masked, process.tokens.mask_id)
             given = None if latents is None or kept is None else latents * kept[:, None, None]
             output = model(Inputs(tokens, given, m, t, clean.attention_mask, memory=memory))

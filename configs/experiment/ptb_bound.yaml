@@ -21,6 +21,7 @@ encoder:
   layer: 4
   projection: whiten
 loss:
+  token_weight: linear
   gamma_dropped: 2.0
 optimizer:
   lr: 8.0e-3
