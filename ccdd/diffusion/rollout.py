@@ -19,7 +19,7 @@ from ccdd.diffusion.process import Clean, Process
 def _doubt(head: Head, hidden: Tensor) -> Tensor:
     """[B, L]: minus the largest log-probability. Rounded, so that near ties fall alike in any batch."""
     best = torch.cat([logits.log_softmax(1).amax(1) for _, logits in head.logits(hidden.flatten(0, 1))])
-    return -best.view(hidden.shape[:2]).round(decimals=3)
+    return -best.view(hidden.shape[:2]).round(decimals=5)
 
 
 @register("objective", "rollout")
