@@ -65,13 +65,12 @@ class Rollout(Objective):
 
         seen, outputs = [], []
         for index, (m, t, left) in enumerate(zip(clocks.T, times.T, counts.T, strict=True)):
-            masked = (
-                doubt.masked_fill(~masked, -1).argsort(dim=1, descending=True, stable=True).argsort(1) < left[:, None]
-            )
+            order = doubt.masked_fill(~masked, -1).argsort(dim=1, descending=True, stable=True)
+            masked = order.argsort(1) < left[:, None]
             tokens = clean.tokens.masked_fill(masked, process.tokens.mask_id)
             given = None if latents is None or kept is None else latents * kept[:, None, None]
             output = model(Inputs(tokens, given, m, t, clean.attention_mask, memory=memory))
-            seen.append(Corrupted(t.clamp(max=1 - TIME_MARGIN), m, tokens, masked, None, kept, None))
+            seen.append(Corrupted(t.clamp(max=1 - TIME_MARGIN), m, tokens, masked, kept=kept))
             outputs.append(output)
             if index + 1 == self.passes:
                 break
