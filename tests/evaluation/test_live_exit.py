@@ -1,4 +1,6 @@
 from collections import deque
+from itertools import islice
+from random import Random
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ import torch
 from ccdd.diffusion.noise import Noise
 from ccdd.evaluation.probing.live import ChunkedDenoiser
 from ccdd.evaluation.probing.problems import Puzzles
+from ccdd.puzzles.base import load_puzzle
 from ccdd.sampling.loop import denoise
 from ccdd.sampling.settings import Sampler
 from tests.support.models import TABLE, blank, make_process, random_backbone, source_batch
@@ -27,16 +30,18 @@ def test_the_survivors_keep_their_own_memory_and_their_jumps(kind):
 
 
 def test_a_model_with_memory_and_a_fixed_spelling_takes_and_gives_the_public_format(tmp_path, monkeypatch):
-    data = ("data=countdown3", "data.spelling=fixed", "data.train_size=40", "data.valid_size=60", "data.test_size=20")
+    data = ("data=countdown3", "data.spelling=fixed", "data.train_size=40", "data.valid_size=240", "data.test_size=80")
     run = train(tmp_path / "run", *data, "seq_len=24", "model.memory=true", "loss.name=rollout", "optimizer.lr=0.03")
     monkeypatch.setattr(Puzzles, "grade", lambda self, item, answer: int(item.question.split(",")[0]) < 40)
-    study = ("task=probe", "task.split=valid", "task.live=20", "task.max_lost=0.4", "task.capture=[0]", "steps=3")
+    study = ("task=probe", "task.split=valid", "task.live=80", "task.max_lost=0.4", "task.capture=[0]", "steps=3")
     quick = ("task.jobs=1", "task.shuffles=0", "task.regions=1", "task.controls=false", "task.repeats=1")
     live = evaluate(run, tmp_path, *study, *quick)["live"]
-    assert live["passes_live"] == 20 * 3 - 2 * live["stopped"] < live["passes_plain"]
+    assert live["passes_live"] == 80 * 3 - 2 * live["stopped"] < live["passes_plain"]
 
-    (tmp_path / "prompts.txt").write_text("".join(f"{first},7,30,50\n" for first in range(5, 99, 6)))
+    # Problems like those that the probe was calibrated on, so it gives up a share of them whatever the model learned.
+    questions = [problem.prompt for problem in islice(load_puzzle("countdown").generate(3, Random(0)), 80)]
+    (tmp_path / "prompts.txt").write_text("\n".join(questions))
     prompts = (f"prompt_file={tmp_path / 'prompts.txt'}", "num_samples=1")
     plain, ours = (sample(run, tmp_path, *prompts, option) for option in ("steps=3", f"probe={tmp_path}"))
-    assert {line["stopped"] for line in ours} == {True, False} and plain[0]["text"].startswith("5,7,30,50\n")
+    assert {line["stopped"] for line in ours} == {True, False} and plain[0]["text"].startswith(f"{questions[0]}\n")
     assert all(one["stopped"] or one["text"] == other["text"] for one, other in zip(ours, plain, strict=True))
