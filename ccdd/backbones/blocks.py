@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ccdd.backbones.attend import attend
 from ccdd.diffusion.denoiser import Cache, Denoised, Inputs, Routing
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # (query, key, value, mask) → [B, ...]
@@ -41,7 +42,7 @@ class BlockPattern(NamedTuple):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        kernel: Kernel = F.scaled_dot_product_attention,
+        kernel: Kernel = attend,
         window: int | None = None,
     ) -> Tensor:
         """Each is [B, heads, streams × L, head size]. In one stream, a query may see only keys nearer than `window`."""

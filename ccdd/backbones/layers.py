@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ccdd.backbones.architecture import Architecture
+from ccdd.backbones.attend import attend
 from ccdd.backbones.blocks import BlockPattern
 from ccdd.diffusion.denoiser import Cache
 
@@ -50,7 +51,7 @@ def rotary_tables(length: int, head_size: int, device: torch.device) -> tuple[Te
 
 def rotate(heads: Tensor, context: Context) -> Tensor:
     """Rotate-half rotary positions on [B, L, H, head size]."""
-    swapped = heads.roll(heads.shape[-1] // 2, -1)
+    swapped = torch.cat(heads.chunk(2, -1)[::-1], -1)  # compiled for a CPU, `roll` takes over twice as long
     return torch.addcmul(heads * context.cos.to(heads.dtype), swapped, context.sin.to(heads.dtype))
 
 
@@ -105,7 +106,7 @@ def add_branch(states: Tensor, gate: Tensor | None, branch: Tensor, dropout: flo
 
 
 class Attention(nn.Module):
-    """Attention through torch's fused kernels: over `states` itself, or over `source`."""
+    """Attention over `states` itself, or over `source`."""
 
     def __init__(self, architecture: Architecture, rotary: bool = True) -> None:
         super().__init__()
@@ -136,7 +137,7 @@ class Attention(nn.Module):
             mixed = self._causal(query, key, value, context.cache)
         else:
             mask = None if context.real is None else context.real[:, None, None]
-            mixed = F.scaled_dot_product_attention(query, key, value, mask)
+            mixed = attend(query, key, value, mask)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
     def _causal(self, query: Tensor, key: Tensor, value: Tensor, cache: Cache | None) -> Tensor:
@@ -145,7 +146,7 @@ class Attention(nn.Module):
             key, value = cache.extended(self, key, value)
         new, total = query.shape[2], key.shape[2]
         mask = None if new == total else query.new_ones(new, total, dtype=torch.bool).tril(total - new)
-        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
+        return attend(query, key, value, mask, is_causal=mask is None)
 
 
 class ShortConvolution(nn.Module):

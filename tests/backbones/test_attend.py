@@ -1,0 +1,24 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ccdd.backbones.attend import attend
+
+PADDED = (torch.arange(6) < torch.tensor([[6], [3]]))[:, None, None]
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"mask": PADDED}])
+def test_training_in_bf16_on_a_cpu_follows_torchs_kernel_in_float32(options, monkeypatch):
+    *inputs, upstream = torch.randn(4, 2, 3, 6, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    narrow, wide = ([part.to(dtype).requires_grad_() for part in inputs] for dtype in (torch.bfloat16, torch.float32))
+    wanted = F.scaled_dot_product_attention(*wide, options.get("mask"), is_causal="is_causal" in options)
+    monkeypatch.delattr(F, "scaled_dot_product_attention")
+    ours = attend(*narrow, **options)
+    gradients = torch.autograd.grad(ours, narrow, upstream), torch.autograd.grad(wanted, wide, upstream.float())
+    torch.testing.assert_close((ours, gradients[0]), (wanted, gradients[1]), atol=0.03, rtol=0.02, check_dtype=False)
+
+
+def test_a_row_of_padding_alone_stays_finite():
+    states = torch.ones(1, 1, 2, 8, dtype=torch.bfloat16, requires_grad=True)
+    attend(states, states, states, torch.zeros(1, 1, 1, 2, dtype=torch.bool)).sum().backward()
+    assert states.grad.isfinite().all()
