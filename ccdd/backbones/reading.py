@@ -59,6 +59,11 @@ class ReadingHead(VocabularyHead):
     def evidence(self, latents: Tensor, amplitude: Tensor, gain: Tensor) -> Tensor:
         return F.pad(_evidence(latents, amplitude, gain, self.residual), (0, self.padding))
 
+    def sharpened(self, hidden: Tensor, factor: Tensor) -> Tensor:
+        """Multiplies the context's logits by each row's `factor` [B]. The bias and the latent's evidence stay."""
+        width = self.weight.shape[1]
+        return torch.cat([hidden[..., :width] * factor[:, None, None], hidden[..., width:]], -1)
+
     def amplitude(self, t: Tensor) -> Tensor:
         """a, at which a latent has given away the share 1 − t of what it can tell about its token."""
         place = (1 - t.float()) * (POINTS - 1)

@@ -1,7 +1,7 @@
 """Jumps: the network learns to carry a latent from noise to a sample in one pass. docs/method.md derives this."""
 
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
 from typing import ClassVar, NamedTuple, Protocol, cast
 
 import torch
@@ -21,6 +21,8 @@ class JumpingHead(TrainableHead, Protocol):
     def amplitude(self, t: Tensor) -> Tensor: ...
 
     def mean_latent(self, hidden: Tensor) -> Tensor: ...
+
+    def sharpened(self, hidden: Tensor, factor: Tensor) -> Tensor: ...
 
     def mixture_divergence(self, hidden: Tensor, teachers: Tensor, shares: Tensor, weights: Tensor) -> Tensor: ...
 
@@ -67,11 +69,13 @@ class Jumps(Objective):
     p_whole: float = 0.25  # of the jumps, those from pure noise to the end
     p_blank: float = 0.5  # of the rows with a latent, those in which every token is masked
     p_partial: float = 0.4  # of the rows with a latent, those that have it at only some of their masks
+    p_spread: float = 0.0  # of the rows that are both, those that have it at evenly spaced masks
     halvings: int = 5  # from a whole jump down to a denoising step
+    sharpen: float = 1.0  # the denoising steps that teach multiply the context's logits by this
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("p_jump", "p_whole", "p_blank", "p_partial"):
+        for name in ("p_jump", "p_whole", "p_blank", "p_partial", "p_spread"):
             value = getattr(self, name)
             require(0 <= value <= 1, f"loss.options.{name} is {value}. It is a probability, from 0 to 1.")
         require(
@@ -80,6 +84,7 @@ class Jumps(Objective):
             "sum below 1: the other rows denoise, which the jumps are learned from.",
         )
         require(2 <= self.halvings <= 12, f"loss.options.halvings is {self.halvings}. Use 2 to 12.")
+        require(0 < self.sharpen < inf, f"loss.options.sharpen is {self.sharpen}. It must be above 0, and 1 is off.")
 
     def plan(self, process: Process, clean: Clean, noise: Noise, batch_size: int) -> Plan:
         rows, length = clean.tokens.shape
@@ -93,6 +98,9 @@ class Jumps(Objective):
         time = self.times(noise, batch_size).masked_fill(kept & (blank < self.p_blank), 1)
         masked = self.corrupt_tokens(process, clean, noise, time)
         chosen = noise.uniform("present", length) < share.masked_fill(partial >= self.p_partial, 1)[:, None]
+        spread = (blank < self.p_blank) & (partial < self.p_partial * self.p_spread)
+        stride = torch.where(share < 2 / 3, 2, 4)[:, None]  # the first of 2 or 4 passes under reveal=spread
+        chosen = chosen.where(~spread[:, None], (masked.needed.cumsum(1) - 1) % stride == 0)
         present = masked.needed & chosen & kept[:, None]
 
         gap = torch.exp2(-(1 + (level * (self.halvings - 1)).floor()) * (whole >= self.p_whole))
@@ -116,7 +124,8 @@ class Jumps(Objective):
         assert output.latents is not None and corrupted.kept is not None
 
         rows, columns, used = corrupted.positions()
-        weights = self.token_weights(process, corrupted.t, corrupted.m).masked_fill(corrupted.kept, 1).float()
+        weights = self.token_weights(process, corrupted.t, corrupted.m).float()
+        weights = weights.masked_fill(corrupted.kept, self.gamma_cont)
         known = head.cross_entropy(output.hidden[rows, columns], clean.tokens[rows, columns], weights[rows] * used)
 
         jumping, jumps = plan.jumping, plan.s < plan.t
@@ -125,7 +134,7 @@ class Jumps(Objective):
         shares = shares.expand(taught.shape).flatten()
         jump = head.mixture_divergence(output.hidden[jumping].flatten(0, 1), teachers, shares, taught.flatten().float())
 
-        terms = {"token_loss": Loss(known, self.gamma_disc), "jump_loss": Loss(jump, self.gamma_disc)}
+        terms = {"token_loss": Loss(known, self.gamma_disc), "jump_loss": Loss(jump, self.gamma_disc * self.gamma_cont)}
         head_rows = (int(corrupted.needed.sum()) if count is None else count) + 2 * taught.numel()
         errors = (output.latents.float() - clean.latents).square().mean(-1) * ~plan.present
         terms["dropped_latent_loss"] = Loss(clean.over_real(errors).sum(), self.gamma_dropped, "real")
@@ -147,10 +156,14 @@ class Jumps(Objective):
         middle, shortest = (t + s) / 2, t - s <= 2.0 ** (1 - self.halvings)
         start, between, end = (head.amplitude(time)[:, None, None] for time in (t, middle, s))
 
-        first = model(inputs._replace(jump_clock=t.where(shortest, middle)))
+        def half(inputs: Inputs) -> Denoised:
+            output = model(inputs)
+            return output._replace(hidden=head.sharpened(output.hidden, torch.where(shortest, self.sharpen, 1)))
+
+        first = half(inputs._replace(jump_clock=t.where(shortest, middle)))
         mean = estimate(head, first.hidden, latents, start).given(first)
         latents = (latents + (between - start) * mean) * latents.any(-1, keepdim=True)
-        second = model(inputs._replace(latents=latents, latent_clock=middle, jump_clock=middle.where(shortest, s)))
+        second = half(inputs._replace(latents=latents, latent_clock=middle, jump_clock=middle.where(shortest, s)))
         # A jump to the end predicts the token that the path ends at. Another predicts the mean along its way.
         share = (between - start) / (end - start).clamp(min=1e-6) * (s > 0)[:, None, None]
         if model.jumps == "contextual":

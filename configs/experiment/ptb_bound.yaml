@@ -9,11 +9,9 @@ defaults:
 
 layers: modern
 batch_size: 16
-max_steps: 1200
-validate_every: 600
-checkpoint_every: 600
+max_steps: 2400
 p_prompt: 0.0
-p_drop: 0.9
+p_drop: 0.98
 ema: null
 model:
   learned_positions: false
@@ -22,7 +20,8 @@ encoder:
   projection: whiten
 loss:
   token_weight: linear
-  gamma_dropped: 2.0
+  latent_weight: constant
+  gamma_dropped: 0.5
 optimizer:
   lr: 8.0e-3
   decay: wsd

@@ -2,7 +2,7 @@
 # Countdown with 4 numbers in 3 passes, for a CPU. Add model=ar, mdlm or looped for a baseline.
 defaults:
   - /recipe/solve
-  - override /few_step: solve_${model}
+  - override /few_step: solve_long_${model}
   - override /optimizer: muon
   - override /data: countdown4
   - _self_

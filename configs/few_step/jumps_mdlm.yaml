@@ -1,5 +1,7 @@
 # @package _global_
-max_steps: 3120  # a step of jumps costs 1.3 of these on characters
+max_steps: 6000  # a step of jumps costs 1.2 of these on characters
+loss:
+  token_weight: linear  # as the joint model's plain rows have
 sampler:
   steps: 4
   reveal: spread

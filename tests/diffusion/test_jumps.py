@@ -88,6 +88,38 @@ def test_rows_get_their_shares_and_only_masks_have_latents():
     assert (plan.corrupted.tokens[plan.present] == MASK).all() and not plan.present[~plan.corrupted.kept].any()
 
 
+def test_spread_rows_have_latents_where_the_first_of_two_or_four_passes_writes():
+    tokens, places = torch.full((300, 9), 3), torch.arange(9)
+    clean, objective = Clean(tokens, (places > 0).expand(300, 9)), Jumps(p_drop=0, p_blank=1, p_partial=1, p_spread=1)
+    present = objective.plan(make_process(), clean, Noise(torch.arange(300), ()), 300).present
+    assert {tuple(places[row].tolist()) for row in present} == {(1, 3, 5, 7), (1, 5)}
+
+
+def test_sharpening_multiplies_the_contexts_logits_and_no_others():
+    head = calibrated().head
+    hidden, width = torch.randn(2, 3, head.matrix().shape[1]), head.weight.shape[1]
+    before, after = (
+        F.linear(x, head.matrix(), head.bias) for x in (hidden, head.sharpened(hidden, torch.tensor([1, 3])))
+    )
+    context = F.linear(hidden[1, :, :width], head.weight)
+    torch.testing.assert_close(after, torch.stack([before[0], before[1] + 2 * context]))
+
+
+def test_only_the_denoising_steps_that_teach_are_sharpened():
+    model, t = calibrated(), torch.ones(2)
+    inputs = Inputs(blank(2), torch.randn(2, 3, 2), t, t, jump_clock=torch.tensor([0, 15 / 16]))
+    plain, sharp = (Jumps(sharpen=factor)._two_halves(model, model.head, inputs)[0] for factor in (1.0, 2.0))
+    assert torch.equal(plain[:, :3], sharp[:, :3]) and not torch.allclose(plain[:, 3:], sharp[:, 3:])
+
+
+def test_rows_with_a_latent_are_weighted_by_gamma_cont():
+    model, clean, noise = calibrated(), source_batch(32), Noise(torch.arange(32), ())
+    totals = [
+        Jumps(p_drop=0, gamma_cont=gamma)(model, make_process(), clean, noise, 32).total(96, 96) for gamma in (1, 0.4)
+    ]
+    assert totals[1].item() == pytest.approx(0.4 * totals[0].item(), rel=1e-4)
+
+
 @pytest.mark.parametrize("latents", ["table", "contextual"])
 def test_no_saved_tensor_holds_positions_times_vocabulary(monkeypatch, latents):
     monkeypatch.setattr(heads, "chunk_rows", lambda *_: 16)

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - solve_looped
+  - _self_
+
+max_steps: 2571
