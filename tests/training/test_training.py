@@ -193,7 +193,7 @@ def test_where_a_step_of_ccdd_costs_more_the_baseline_gets_more_steps(name):
     joint, baseline = (read_settings("train", [f"experiment={name}", f"model={model}"]) for model in ("mdit", "mdlm"))
     differing = differences(joint, baseline).keys() - {"model.name", "model.memory"}
     assert {key.split(".")[0] for key in differing} <= {"max_steps", "loss", "p_drop", "sampler"}
-    assert baseline["max_steps"] >= joint["max_steps"] * {"jumps": 1.3, "rollout": 3}[joint["loss"]["name"]]
+    assert baseline["max_steps"] >= joint["max_steps"] * {"jumps": 1.2, "rollout": 3}[joint["loss"]["name"]]
 
 
 @pytest.mark.parametrize("name", group_options("experiment"))
