@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -119,8 +120,11 @@ def test_a_chat_template_is_followed_and_special_strings_in_a_message_stay_text(
 @pytest.mark.parametrize(
     "options", [{"precision": "bf16-mixed"}, {"quantize": "int8"}, {"quantize": "int4"}, {"device_map": "auto"}]
 )
-def test_other_ways_to_load_give_nearly_the_same_logits(llada, options):
-    pytest.importorskip("optimum.quanto")
+def test_other_ways_to_load_give_nearly_the_same_logits(llada, options, monkeypatch):
+    kernels = pytest.importorskip("optimum.quanto.library.extensions.cpp")
+    # Quanto builds a C++ kernel to split bytes into halves, which takes minutes.
+    halves = SimpleNamespace(unpack=lambda packed, bits: torch.cat([packed & 15, packed >> 4]))
+    monkeypatch.setattr(kernels, "ext", SimpleNamespace(lib=halves))
     exact, other = (run(ccdd.load(llada, **chosen), TOKENS)[0].nan_to_num(neginf=0) for chosen in ({}, options))
     assert F.cosine_similarity(exact.flatten(), other.flatten(), 0) > 0.85
     assert torch.equal(exact, other) == ("device_map" in options)

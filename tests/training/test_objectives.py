@@ -73,5 +73,6 @@ def test_a_jumping_model_has_curves_and_a_speed(tmp_path):
     run = train(tmp_path / "run", *JUMPS, "max_steps=1")
     curves = evaluate(run, tmp_path / "curves", "task=curves")["curves"]
     assert curves["ppl_paper"] == curves["ppl_bound"]
-    speed = evaluate(run, tmp_path / "speed", "task=speed", "task.repeats=1", "task.train_batch=4", "steps=1")
+    quick = ("task.repeats=1", "task.train_batch=4", "task.compile=false", "steps=1")
+    speed = evaluate(run, tmp_path / "speed", "task=speed", *quick)
     assert speed["train_speedup"] is None and speed["sample_speedup"] > 0
