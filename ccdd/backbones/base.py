@@ -111,8 +111,7 @@ class Backbone(nn.Module, ABC):
             tokens, length = 2 * tokens, 3 * length // 2
         blocks = tokens * len(self.blocks) * self.block_flops(length)
         columns, width = self.head.weight.shape
-        if self.jumps:  # the reader's products are as large as the head's, at every position
-            head_rows, width = head_rows + tokens, width + self.latent_dim
+        width += self.latent_dim * bool(self.jumps)
         return (3 + self.self_conditioning) * blocks + 6 * head_rows * columns * width
 
     def choose_kernels(self, dispatch: Dispatch, compile: bool, **options: Any) -> None:

@@ -6,6 +6,7 @@ first half is the clean copy, and its second half the noisy one.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ from torch import Tensor
 from ccdd.backbones.attend import attend
 from ccdd.diffusion.denoiser import Cache, Denoised, Inputs, Routing
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # (query, key, value, mask) → [B, ...]
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # (query, key, value, mask) → like the query
+TILE = 256  # positions that attend at once in training. They skip the keys of later tiles, and of other noisy ones
 
 
 class BlockPattern(NamedTuple):
@@ -62,15 +64,33 @@ class BlockPattern(NamedTuple):
             earlier, own = earlier & (behind < window), own & (behind.abs() < window)
         mask = earlier | (own & (behind >= 0) if self.causal and not noisy else own)
         if self.doubled:
-            (query, noisy_query), (key, noisy_key), (value, noisy_value) = query.chunk(2), key.chunk(2), value.chunk(2)
-            both = torch.cat([key, noisy_key], 2), torch.cat([value, noisy_value], 2)
-            mixed = kernel(noisy_query, *both, torch.cat([earlier.expand_as(own), own], -1))
-            return torch.cat([kernel(query, key, value, mask), mixed])
+            return self._in_tiles(kernel, query, key, value, mask, earlier.expand_as(own), own)
         stored = key.shape[2] - count
         mask = F.pad(mask, (stored, 0), value=True)
         if window:
             mask = mask.triu(stored - window + 1)
         return kernel(query, key, value, mask)
+
+    def _in_tiles(
+        self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, clean: Tensor, earlier: Tensor, own: Tensor
+    ) -> Tensor:
+        """The clean copy has the mask `clean`. The noisy one sees `earlier` in the clean copy, and `own` in itself."""
+        size, mixed = max(1, TILE // self.block_length) * self.block_length, []
+        queries, keys, values = query.chunk(2), key.chunk(2), value.chunk(2)
+
+        def cut(tensor: Tensor, span: tuple[int, int], dim: int = 2) -> Tensor:
+            streams = tensor.unflatten(dim, (-1, self.length))
+            return streams.narrow(dim + 1, span[0], span[1] - span[0]).flatten(dim, dim + 1)
+
+        for tile in pairwise([0, *range(self.lead + size, self.length, size), self.length]):
+            past = 0, tile[1]
+            seen = cut(keys[0], past), cut(values[0], past)
+            both = (torch.cat([first, cut(pair[1], tile)], 2) for first, pair in zip(seen, (keys, values), strict=True))
+            mask = torch.cat([cut(cut(earlier, tile), past, 3), cut(cut(own, tile), tile, 3)], 3)
+            of_clean = kernel(cut(queries[0], tile), *seen, cut(cut(clean, tile), past, 3))
+            of_noisy = kernel(cut(queries[1], tile), next(both), next(both), mask)
+            mixed.append(torch.cat([of_clean, of_noisy]).unflatten(2, (-1, tile[1] - tile[0])))
+        return torch.cat(mixed, 3).flatten(2, 3)
 
     def neighbours(self, layer: object, states: Tensor, reach: int) -> Iterator[Tensor]:
         """What stands `-reach` to `reach` places from each of `states` [B, ..., L, D]. A later block reads as 0."""

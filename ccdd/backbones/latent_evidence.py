@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from ccdd.backbones.architecture import Architecture
 from ccdd.backbones.head import VocabularyHead, chunks
 from ccdd.backbones.layers import ClockEmbedding, zero_linear
-from ccdd.diffusion.denoiser import Inputs
+from ccdd.diffusion.denoiser import Inputs, places_of
 
 POINTS = 129  # of the amplitude's curve
 SIMULATED_TOKENS = 2048
@@ -29,6 +29,15 @@ def _evidence(latents: Tensor, amplitude: Tensor, gain: Tensor, residual: Tensor
     """[..., d + 1]. Times a token's `columns` it is log p(y | token) · gain / amplitude, up to a constant."""
     offset = -amplitude / 2 * latents.any(-1, keepdim=True)
     return torch.cat([latents, offset], -1) * (gain / (1 + amplitude**2 * residual))
+
+
+def _split(rows: Tensor, columns: int) -> list[Tensor]:
+    return [rows[part] for part in chunks(rows, columns)] or [rows]
+
+
+def _probabilities(logits: Tensor) -> Tensor:
+    """For a product, which would round them anyway."""
+    return logits.softmax(1, dtype=logits.dtype)
 
 
 class EvidenceHead(VocabularyHead):
@@ -74,23 +83,8 @@ class EvidenceHead(VocabularyHead):
     def mean_latent(self, hidden: Tensor) -> Tensor:
         """[N, d]: the table's rows, weighted by the predicted probabilities."""
         matrix, offset = self.matrix(), self.offset()
-        parts = (F.linear(hidden[rows], matrix, offset).float().softmax(1) for rows in chunks(hidden, len(offset)))
+        parts = (_probabilities(F.linear(part, matrix, offset)) for part in _split(hidden, len(offset)))
         return torch.cat([(part @ self.table).float() for part in parts])
-
-    def mixture_divergence(self, hidden: Tensor, teachers: Tensor, shares: Tensor, weights: Tensor) -> Tensor:
-        """Σ weights · KL(shares · first + (1 − shares) · second ‖ own), for the predictions of `teachers` [2, N, D]."""
-        matrix, offset = self.matrix().detach(), self.offset().detach()
-        device = hidden.device.type
-        if torch.is_autocast_enabled(device):
-            teachers, matrix, offset = (x.to(torch.get_autocast_dtype(device)) for x in (teachers, matrix, offset))
-
-        def loss_and_gradient(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-            first, second = F.linear(teachers[:, rows], matrix, offset).softmax(-1, dtype=torch.float32)
-            target, own = second.lerp_(first, shares[rows, None]), logits.log_softmax(1, dtype=torch.float32)
-            divergence = (torch.xlogy(target, target) - target * own.clamp(min=NEVER)).sum(1)
-            return divergence @ weights[rows], own.exp_().sub_(target).mul_(weights[rows, None])
-
-        return self.chunked_loss(hidden, loss_and_gradient)
 
     @torch.no_grad()
     def calibrate(self, tokens: Tensor, latents: Tensor, table: Tensor | None = None) -> None:
@@ -149,13 +143,13 @@ class LatentReader(nn.Module):
         amplitude = head.amplitude(t)[:, None, None]
         gains = amplitude + JUMP_GAIN * (gap[:, None] * self.gains(F.silu(condition)).float().exp())[:, None]
         at_input, at_head = (head.evidence(latents, amplitude, gain) for gain in gains.split(1, -1))
-        columns, prior, flat = head.columns(), head.log_unigram, at_input.flatten(0, 1)
+        columns, prior, (places, _) = head.columns(), head.log_unigram, places_of(present[..., 0], inputs.latent_count)
 
         def expect(evidence: Tensor) -> Tensor:
-            return (F.linear(evidence, columns, prior).softmax(1) - prior.softmax(0)) @ embedding
+            return _probabilities(F.linear(evidence, columns, prior)) @ embedding
 
-        parts = [flat[rows] for rows in chunks(flat, len(prior))]
+        parts = _split(F.pad(at_input[places], (0, 0, 1, 0)), len(prior))  # the first has no evidence: it is the prior
         recomputed = len(parts) > 1 and torch.is_grad_enabled()  # or every chunk's probabilities would be kept
-        means = [checkpoint(expect, part, use_reentrant=False) if recomputed else expect(part) for part in parts]
-        expected = torch.cat(means).unflatten(0, latents.shape[:2])
+        means = torch.cat([checkpoint(expect, x, use_reentrant=False) if recomputed else expect(x) for x in parts])
+        expected = means.new_zeros(*latents.shape[:2], means.shape[1]).index_put(places, means[1:] - means[0])
         return Reading(condition, (expected + self.expected(expected)) * present, at_head)

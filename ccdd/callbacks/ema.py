@@ -14,6 +14,7 @@ from ccdd.common.errors import require
 from ccdd.modules.optimizing import stored_parameters
 
 log = logging.getLogger(__name__)
+SLOW, STRIDE = 0.999, 8  # from this decay on, an average is updated once in so many steps, which spares its traffic
 
 
 class EMA(Callback):
@@ -57,7 +58,9 @@ class EMA(Callback):
         self.step = trainer.global_step
         # The warm-up makes the average span about the last tenth of a run, until `decay` is the shorter.
         decay = min(self.decay, self.step / (self.step + 9))
-        torch._foreach_lerp_(list(self.averages.values()), list(self.weights.values()), 1 - decay)
+        stride = STRIDE if decay >= SLOW else 1
+        if self.step % stride == 0:
+            torch._foreach_lerp_(list(self.averages.values()), list(self.weights.values()), 1 - decay**stride)
 
     @torch.no_grad()
     def _swap(self) -> None:

@@ -28,7 +28,7 @@ class Batch:
     step_scored: int = 0  # scored tokens of this step, over all devices
     step_real: int = 0  # real tokens of this step, over all devices
     position: Any = None  # plain values from which a stream continues after this step
-    head_rows: list[int] | None = None  # each row's masked positions, counted before it goes to a GPU
+    host: "Batch | None" = None  # on a GPU: the batch on the CPU, which can count its masks without a wait
     prompts_apart: bool = False  # whether a prompt's latents are made without the response that follows it
 
     @property
@@ -41,17 +41,17 @@ class Batch:
         return replace(self, **{name: change(value) for name, value in values.items() if isinstance(value, Tensor)})
 
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
-        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        moved = self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return replace(moved, host=self) if moved.tokens.is_cuda and not self.tokens.is_cuda else moved
 
     def pin_memory(self) -> "Batch":
         return self._map(lambda tensor: tensor.pin_memory())
 
     def split(self, size: int) -> list["Batch"]:
         """Consecutive parts of at most `size` rows."""
-        parts = (slice(start, start + size) for start in range(0, len(self.tokens), size))
-        return [
-            replace(self._map(itemgetter(rows)), head_rows=self.head_rows and self.head_rows[rows]) for rows in parts
-        ]
+        parts = [self._map(itemgetter(slice(start, start + size))) for start in range(0, len(self.tokens), size)]
+        hosts = self.host.split(size) if self.host else [None] * len(parts)
+        return [replace(part, host=host) for part, host in zip(parts, hosts, strict=True)]
 
 
 def plain_batch(given: Any, tokenizer: Tokenizer, seq_len: int) -> Batch:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ccdd.diffusion.noise import Noise
+
 
 class Asked(NamedTuple):
     """Which likelihood is wanted of a batch."""
@@ -26,6 +28,7 @@ class Clean(NamedTuple):
     step_rows: int = 1  # in the whole optimizer step, over which times are stratified
     head_rows: int | None = None  # the sum of `Method.head_rows`, with which a loss need not wait for the device
     asked: Asked | None = None
+    host: "tuple[Clean, Noise] | None" = None  # on a GPU: these rows and their noise on the CPU, to count ahead
 
     def over_real(self, values: Tensor) -> Tensor:
         """Sum [B, L] to [B], leaving out batch padding."""

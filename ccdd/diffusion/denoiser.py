@@ -12,6 +12,19 @@ from ccdd.diffusion.settings import JumpLatents
 
 # (logits [n, V], the rows that they belong to) → a loss for each row [n]
 Criterion = Callable[[Tensor, slice], Tensor]
+ROUND = 64  # rows of a product with the vocabulary, for a GPU's matrix kernels
+
+
+def places_of(mask: Tensor, count: int | None) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """The rows and columns at which `mask` [B, L] is true, and a weight of 1 for each.
+
+    Given at least their `count`, it does not wait for the device. That is rounded up with other places, at weight 0.
+    """
+    flat, length = mask.flatten(), mask.shape[1]
+    places = (
+        flat.nonzero()[:, 0] if count is None else (~flat).byte().argsort(stable=True)[: -(-count // ROUND) * ROUND]
+    )
+    return (places // length, places % length), flat[places].float()
 
 
 @dataclass
@@ -66,6 +79,7 @@ class Inputs(NamedTuple):
     clean: Tensor | None = None  # [B, L]: what a block model sees of earlier blocks; None is `tokens`
     jump_clock: Tensor | None = None  # [B]: the time that the latent jumps to; None is its own
     memory: Tensor | None = None  # [B, L, D]: the last pass's `Denoised.memory`; None is zeros
+    latent_count: int | None = None  # under jumps: at most so many positions have a latent, if that is known
 
     def rows(self, rows: Tensor) -> "Inputs":
         """Of some rows alone."""

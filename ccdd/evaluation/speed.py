@@ -91,6 +91,9 @@ class _Bench:
 
     def _sampling(self, dense: bool) -> tuple[Model, Sampler]:
         backbone = self._module(False).denoiser.eval().requires_grad_(False)
+        if self.job.loading.compile and not dense:
+            for block in backbone.blocks:
+                block.compile()
         model = Model("it", cast(Denoiser, Dense(backbone)) if dense else backbone, self.spec, self.device, self.bf16)
         options = self.settings.sampler | ({} if self.spec.is_joint else {"guidance": None})
         return model, model.sampler(**options)

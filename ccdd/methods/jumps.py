@@ -11,7 +11,7 @@ from ccdd.backbones.architecture import Architecture
 from ccdd.common.errors import require
 from ccdd.common.registry import register
 from ccdd.diffusion.clean import Clean
-from ccdd.diffusion.denoiser import Denoised, Denoiser, Inputs, Trainable, TrainableHead
+from ccdd.diffusion.denoiser import Denoised, Denoiser, Inputs, Trainable, TrainableHead, places_of
 from ccdd.diffusion.noise import Noise
 from ccdd.methods.base import Mark
 from ccdd.methods.ccdd import CCDD
@@ -42,6 +42,11 @@ class Plan(NamedTuple):
     s: Tensor  # [B]: where it jumps to; t in a row that does not jump
     jumping: Tensor  # [J]: rows, of which the last may not jump after all
 
+    @property
+    def taught(self) -> Tensor:
+        """[J, L] bool: the positions that jump."""
+        return (self.present & (self.s < self.t)[:, None])[self.jumping]
+
 
 class Estimate(NamedTuple):
     """Of the clean latent μ, or for a jump of its mean along the way: base + spread · the network's own output."""
@@ -54,9 +59,12 @@ class Estimate(NamedTuple):
         return self.base + self.spread * output.latents
 
 
-def estimate(head: JumpingHead, hidden: Tensor, latents: Tensor, amplitude: Tensor) -> Estimate:
+def estimate(head: JumpingHead, hidden: Tensor, inputs: Inputs) -> Estimate:
     """The Gaussian posterior around the predicted tokens' rows of the table. Without a residual it is their mean."""
-    mean = head.mean_latent(hidden.flatten(0, 1)).view_as(latents)
+    latents, amplitude = inputs.latents, head.amplitude(inputs.latent_clock)[:, None, None]
+    assert latents is not None
+    places, _ = places_of(latents.any(-1), inputs.latent_count)
+    mean = torch.zeros_like(latents).index_put_(places, head.mean_latent(hidden[places]))
     variance = head.residual / (1 + amplitude**2 * head.residual)
     return Estimate(mean + amplitude * variance * (latents - amplitude * mean), variance.sqrt())
 
@@ -152,6 +160,9 @@ class Jumps(Objective):
         amplitude = head.amplitude(plan.t)[:, None, None]
         latents = (amplitude * unit + noise.normal("latent", *unit.shape[1:])) * plan.present[..., None]
         inputs = Inputs(corrupted.tokens, latents, corrupted.m, plan.t, clean.attention_mask, jump_clock=plan.s)
+        ahead = plan if clean.host is None else self.plan(process, *clean.host, clean.step_rows)
+        present_count, taught_count = int(ahead.present.sum()), int(ahead.taught.sum())
+        inputs = inputs._replace(latent_count=present_count)
         output = network(inputs)
         assert output.latents is not None and corrupted.has_latent is not None
 
@@ -161,28 +172,29 @@ class Jumps(Objective):
         known = head.cross_entropy(output.hidden[rows, columns], clean.tokens[rows, columns], weights[rows] * used)
 
         jumping, jumps = plan.jumping, plan.s < plan.t
-        teachers, shares, mean = self._two_halves(network, head, inputs.rows(jumping))
-        taught = (plan.present & jumps[:, None])[jumping]
-        shares = shares.expand(taught.shape).flatten()
-        jump = head.mixture_divergence(output.hidden[jumping].flatten(0, 1), teachers, shares, taught.flatten().float())
+        asked = inputs.rows(jumping)._replace(latents=latents[jumping] * plan.taught[..., None])
+        teachers, shares, mean = self._two_halves(network, head, asked._replace(latent_count=taught_count))
+        (rows, columns), used = places_of(plan.taught, taught_count)
+        own_states = output.hidden[jumping[rows], columns]
+        jump = head.mixture_divergence(own_states, teachers[:, rows, columns], shares[rows], used)
 
         terms = {"token_loss": Loss(known, self.gamma_disc), "jump_loss": Loss(jump, self.gamma_disc * self.gamma_cont)}
-        head_rows = corrupted.count() + 2 * taught.numel()
+        head_rows = corrupted.count() + present_count + 8 * taught_count // 3  # a product alone counts a third
         errors = (output.latents.float() - clean.latents).square().mean(-1) * ~plan.present
         terms["dropped_latent_loss"] = Loss(clean.over_real(errors).sum(), self.gamma_dropped, "real")
         if network.jumps == "contextual":
-            own = estimate(head, output.hidden, latents, amplitude)
+            own = estimate(head, output.hidden, inputs)
             target = unit.index_copy(0, jumping, mean.where(jumps[jumping, None, None], unit[jumping]))
             errors = ((own.given(output) - target) / own.spread.clamp(min=1e-3)).square().mean(-1)
             # Nothing follows a jump to the end, so only its tokens matter.
             terms["latent_loss"] = Loss((errors * (plan.present & (plan.s > 0)[:, None])).sum(), self.gamma_cont)
-            head_rows += (errors.numel() + taught.numel()) // 3
+            head_rows += (present_count + taught_count) // 3
         terms |= self.balance(clean, output)
         return Losses(terms, head_rows, output.routing, passes=1 + 2 / 3 * len(jumping) / len(jumps))
 
     @torch.no_grad()
     def _two_halves(self, network: Trainable, head: JumpingHead, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-        """The halves' head inputs [2, J · L, D], the first one's share [J, 1], and their mean latent [J, L, d]."""
+        """The halves' head inputs [2, J, L, D], the first one's share [J], and their mean latent [J, L, d]."""
         latents, t, s = inputs.latents, inputs.latent_clock, inputs.jump_clock
         assert latents is not None and s is not None
         middle, shortest = (t + s) / 2, t - s <= 2.0 ** (1 - self.halvings)
@@ -193,11 +205,12 @@ class Jumps(Objective):
             return output._replace(hidden=head.sharpened(output.hidden, torch.where(shortest, self.sharpen, 1)))
 
         first = half(inputs._replace(jump_clock=t.where(shortest, middle)))
-        mean = estimate(head, first.hidden, latents, start).given(first)
+        mean = estimate(head, first.hidden, inputs).given(first)
         latents = (latents + (between - start) * mean) * latents.any(-1, keepdim=True)
-        second = half(inputs._replace(latents=latents, latent_clock=middle, jump_clock=middle.where(shortest, s)))
+        inputs = inputs._replace(latents=latents, latent_clock=middle, jump_clock=middle.where(shortest, s))
+        second = half(inputs)
         # A jump to the end predicts the token that the path ends at. Another predicts the mean along its way.
         share = (between - start) / (end - start).clamp(min=1e-6) * (s > 0)[:, None, None]
         if network.jumps == "contextual":
-            mean = estimate(head, second.hidden, latents, between).given(second).lerp(mean, share)
-        return torch.stack([first.hidden, second.hidden]).flatten(1, 2), share[:, 0], mean
+            mean = estimate(head, second.hidden, inputs).given(second).lerp(mean, share)
+        return torch.stack([first.hidden, second.hidden]), share.flatten(), mean

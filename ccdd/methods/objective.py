@@ -10,12 +10,11 @@ from ccdd.backbones.architecture import Architecture
 from ccdd.common.errors import require
 from ccdd.common.registry import register
 from ccdd.diffusion.clean import Clean
-from ccdd.diffusion.denoiser import Denoised, Inputs, Routing, Trainable, TrainableHead
+from ccdd.diffusion.denoiser import Denoised, Inputs, Routing, Trainable, TrainableHead, places_of
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.settings import ObjectiveOptions
 
 TIME_MARGIN = 1e-4  # training times keep this far from 0 and 1, where weights diverge
-ROUND = 64  # rows of the head, for a GPU's matrix kernels
 
 
 class Loss(NamedTuple):
@@ -56,12 +55,8 @@ class Corrupted(NamedTuple):
 
     def positions(self) -> tuple[Tensor, Tensor, Tensor]:
         """The needed rows and columns, at a weight of 1. A known count is rounded up with others, at weight 0."""
-        flat, length = self.needed.flatten(), self.needed.shape[1]
-        if self.head_rows is None:
-            places = flat.nonzero()[:, 0]
-        else:
-            places = (~flat).byte().argsort(stable=True)[: -(-self.head_rows // ROUND) * ROUND]
-        return places // length, places % length, flat[places].float()
+        places, used = places_of(self.needed, self.head_rows)
+        return *places, used
 
     def count(self) -> int:  # type: ignore[override]
         return int(self.needed.sum()) if self.head_rows is None else self.head_rows

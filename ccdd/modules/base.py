@@ -147,19 +147,12 @@ class DiffusionModule(OptimizingModule):
     def _noise(self, batch: Batch) -> Noise:
         return Noise(batch.index, ("train", self.recipe.seed, batch.step))
 
-    def with_head_rows(self, batch: Batch) -> Batch:
-        """A batch on the CPU, with the counts that spare a GPU's step from waiting for its own masks."""
-        clean = Clean(batch.tokens, batch.scored, step_rows=batch.step_rows or self.recipe.batch_size)
-        return replace(batch, head_rows=self.method.head_rows(clean, self._noise(batch)))
-
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """Takes our batches, token ids from any dataloader, and for `predict` a list of prompts."""
         if self.trainer.predicting and not isinstance(batch, Batch):
             return batch
         if not isinstance(batch, Batch):
             batch = self._numbered(plain_batch(batch, self.spec.tokenizer, self.spec.seq_len))
-        if self.trainer.training and device.type == "cuda":
-            batch = self.with_head_rows(batch)
         return batch.to(device, non_blocking=device.type == "cuda")
 
     def _numbered(self, batch: Batch) -> Batch:
@@ -172,8 +165,14 @@ class DiffusionModule(OptimizingModule):
         return replace(placed, step_rows=ranks * rows, step_real=ranks * tokens, step_scored=ranks * tokens)
 
     def _clean(self, batch: Batch) -> Clean:
-        rows, count = batch.step_rows or self.recipe.batch_size, sum(batch.head_rows) if batch.head_rows else None
-        return clean_batch(batch, self.spec, self.encoder)._replace(step_rows=rows, head_rows=count)
+        clean = clean_batch(batch, self.spec, self.encoder)._replace(
+            step_rows=batch.step_rows or self.recipe.batch_size
+        )
+        if batch.host is None:
+            return clean
+        host = Clean(batch.host.tokens, batch.host.scored, step_rows=clean.step_rows), self._noise(batch.host)
+        counts = self.method.head_rows(*host)
+        return clean if counts is None else clean._replace(head_rows=sum(counts), host=host)
 
     def losses(self, batch: Batch) -> Losses:
         return self.method.loss(self.denoiser, self._clean(batch), self._noise(batch))

@@ -32,7 +32,7 @@ def random_batch(module: DiffusionModule, step: int = 0) -> Batch:
     batch = Batch(tokens + (tokens >= tokenizer.mask_id), real, real, index, index, padded=False, step=step)
     batch = replace(batch, step_scored=tokens.numel(), step_real=tokens.numel())
     if module.device.type == "cuda":
-        return module.with_head_rows(batch).pin_memory().to(module.device, non_blocking=True)
+        return batch.pin_memory().to(module.device, non_blocking=True)
     return batch
 
 

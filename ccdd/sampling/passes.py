@@ -51,7 +51,7 @@ def run_passes(
         return passes
 
     slots, computed = slots[:, 0], computed[:, 0]
-    inputs = inputs._replace(attention_mask=template.attention_mask).rows(computed % batch)
+    inputs = inputs._replace(attention_mask=template.attention_mask, latent_count=len(rows)).rows(computed % batch)
     for name in ("latents", "estimate"):
         if (given := getattr(inputs, name)) is not None:
             inputs = inputs._replace(**{name: given.masked_fill((computed >= batch)[:, None, None], 0)})

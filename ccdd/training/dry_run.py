@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ccdd.backbones.head import chunk_rows
+from ccdd.backbones.head import loss_rows
 from ccdd.common.devices import GPUS, known_gpu, matmul_rate, uses_bf16
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.hub import without_hub_code
@@ -120,7 +120,7 @@ def estimate(plan: Plan) -> Costs:
     activations = rows * length * kept * ACTIVATIONS * shape.width * (2 if bf16 else 4)
     stored = 4 * trained * (4 if settings.ema else 3)  # weights, two moments and the average
     state = (stored + 4 * count) / (devices if chosen.strategy == "fsdp" else 1)  # and gradients, or a frozen base
-    head = 8 * vocab_size * (min(rows * length, chunk_rows(vocab_size, device.type)) + shape.width)
+    head = 8 * vocab_size * (min(rows * length, loss_rows(vocab_size, shape.width, device.type)) + shape.width)
     memory = state + activations + head + (4 * (encoder + vocab_size * 1024) if encoder else 0)
     on_disk = (corpus or 0) * (2 if vocab_size <= 2**16 else 4), (corpus or 0) * 2 * shape.latent_dim * cached
     checkpoints = checkpoint_count(settings)

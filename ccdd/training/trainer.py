@@ -70,7 +70,7 @@ def _strategy(settings: TrainSettings, count: int) -> Strategy | str:
     if settings.trainer.strategy == "fsdp":
         return ModelParallelStrategy(count, tensor_parallel_size=1, save_distributed_checkpoint=False, timeout=PATIENCE)
     several = count > 1 or settings.trainer.strategy == "ddp"
-    return DDPStrategy(broadcast_buffers=False, timeout=PATIENCE) if several else "auto"
+    return DDPStrategy(broadcast_buffers=False, gradient_as_bucket_view=True, timeout=PATIENCE) if several else "auto"
 
 
 def _loggers(settings: TrainSettings, folder: RunFolder, run: dict[str, Any]) -> list[Logger]:

@@ -63,7 +63,8 @@ def test_a_masked_base_keeps_its_positions_and_its_sliding_window(family, corpus
 
 
 @pytest.mark.parametrize("family", ["llama", "dream", "llada", "near_sighted"])
-def test_nothing_later_reaches_a_block_and_the_cache_is_exact(family, corpus, request):
+def test_nothing_later_reaches_a_block_and_the_cache_is_exact(family, corpus, request, monkeypatch):
+    monkeypatch.setattr("ccdd.backbones.blocks.TILE", 1)  # a tile for each block
     network, spec = built(request.getfixturevalue(family), corpus, "model=mdit", f"block_length={SIZE}")
     perturb(network.latent_path, 0.3)
     assert_sees_only_its_past(network)

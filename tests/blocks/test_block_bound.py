@@ -51,6 +51,15 @@ def test_one_block_is_the_plain_model_and_padding_changes_nothing(name, layers):
     assert padded.isfinite().all() and torch.allclose(padded[0, :7], outputs(model, short)[0], atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["mdit", "mmdit"])
+def test_attending_in_tiles_changes_nothing(name, monkeypatch):
+    model, real = block_model(name, SIZE)[0], torch.arange(LENGTH) < torch.tensor([[7], [LENGTH]])
+    inputs = random_inputs()._replace(attention_mask=real)
+    whole = outputs(model, inputs)
+    monkeypatch.setattr("ccdd.backbones.blocks.TILE", SIZE + 1)
+    torch.testing.assert_close(outputs(model, inputs), whole)
+
+
 def estimated(model, process, texts, draws):
     tokens = texts.repeat_interleave(draws, 0)
     noise, quantile = Noise(torch.arange(len(tokens)), ("test",)), (torch.arange(draws).double() + 0.5) / draws

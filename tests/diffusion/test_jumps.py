@@ -48,7 +48,7 @@ def test_an_untrained_head_gives_the_posterior_of_a_latent_alone():
     distances = (latents[:, :, None] - model.head.amplitude(t)[:, None, None, None] * UNIT).square().sum(-1)
     posterior = (-distances / 2).masked_fill(torch.arange(VOCAB) == MASK, -torch.inf).softmax(-1)
     torch.testing.assert_close(logits.softmax(1)[:, :VOCAB], posterior.flatten(0, 1))
-    found = estimate(model.head, hidden, latents, model.head.amplitude(t)[:, None, None])
+    found = estimate(model.head, hidden, Inputs(blank(2), latents, torch.ones(2), t))
     torch.testing.assert_close((found.base, found.spread.sum()), (posterior @ UNIT, torch.tensor(0.0)))
 
 
@@ -57,11 +57,13 @@ def test_a_contextual_latent_is_estimated_as_a_gaussian_around_its_token():
     clean = TABLE[0] + torch.randn(20_000, 2, generator=torch.Generator().manual_seed(0))
     head.calibrate(tokens, clean)
     assert head.residual == pytest.approx(0.5, rel=0.02)
-    head.bias.data[0], amplitude = 50, torch.tensor(2.0)
-    found = estimate(head, torch.zeros(1, 1, head.matrix().shape[1]), torch.tensor([[[3.0, 0.0]]]), amplitude)
+    head.bias.data[0], t = 50, torch.ones(1)
+    head.amplitudes.fill_(2)
+    inputs = Inputs(blank(1), torch.tensor([[[3.0, 0.0]]]), t, t)
+    found = estimate(head, torch.zeros(1, 1, head.matrix().shape[1]), inputs)
     # The precisions are 2 for the prior and 4 for the observation y / a.
     torch.testing.assert_close(found.base[0, 0], (2 * UNIT[0] + 4 * torch.tensor([1.5, 0])) / 6, atol=0.02, rtol=0)
-    assert found.spread == pytest.approx(6**-0.5, rel=0.02)
+    assert found.spread.item() == pytest.approx(6**-0.5, rel=0.02)
 
 
 def test_the_chunked_divergence_equals_the_plain_one(monkeypatch):
@@ -112,7 +114,7 @@ def test_only_the_denoising_steps_that_teach_are_sharpened():
     model, t = calibrated(), torch.ones(2)
     inputs = Inputs(blank(2), torch.randn(2, 3, 2), t, t, jump_clock=torch.tensor([0, 15 / 16]))
     plain, sharp = (Jumps(sharpen=factor)._two_halves(model, model.head, inputs)[0] for factor in (1.0, 2.0))
-    assert torch.equal(plain[:, :3], sharp[:, :3]) and not torch.allclose(plain[:, 3:], sharp[:, 3:])
+    assert torch.equal(plain[:, 0], sharp[:, 0]) and not torch.allclose(plain[:, 1], sharp[:, 1])
 
 
 def test_rows_with_a_latent_are_weighted_by_gamma_cont():

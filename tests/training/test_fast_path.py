@@ -40,6 +40,11 @@ def batch(step=0, rows=6):
     return Batch(tokens, real, real, torch.arange(rows), torch.arange(rows), padded=False, step=step)
 
 
+def counted(data):
+    """As it comes to a GPU."""
+    return replace(data, host=data)
+
+
 def gradients(module, data, bf16=False):
     module.zero_grad()
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
@@ -52,8 +57,8 @@ def gradients(module, data, bf16=False):
 def test_counting_ahead_and_the_dense_baseline_change_no_gradient(name):
     module = make(name)
     expected = gradients(module, batch())
-    torch.testing.assert_close(gradients(module, module.with_head_rows(batch())), expected)
-    parts = module.with_head_rows(batch()).split(4)
+    torch.testing.assert_close(gradients(module, counted(batch())), expected)
+    parts = counted(batch()).split(4)
     torch.testing.assert_close(sum(gradients(module, part) for part in parts), expected)
     module.denoiser = Dense(module.denoiser)
     torch.testing.assert_close(gradients(module, batch()), expected)
@@ -77,17 +82,21 @@ def test_every_dispatch_gives_the_same_mixture(dispatch, bf16):
     assert (gradients(module, batch(), bf16) - expected).norm() < (0.01 if bf16 else 1e-6) * expected.norm()
 
 
-@pytest.mark.parametrize(("name", "dispatch"), [*((name, "grouped") for name in MODELS), ("moedit", "dense")])
+@pytest.mark.parametrize(
+    ("name", "dispatch"),
+    [*((name, "grouped") for name in MODELS), ("moedit", "dense")],
+)
 def test_a_step_never_reads_a_value_back(name, dispatch):
     """Fake tensors have shapes and no values, so whatever would wait for a GPU fails on them."""
     module, data = make(name), batch()
     module.denoiser.choose_kernels(dispatch, compile=False)
-    counted = module.with_head_rows(data)
+    clean = module._clean(counted(data))
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        fake = counted._map(mode.from_tensor)
-        assert gradients(module, fake, bf16=True).shape == (1 + sum(w.numel() for w in module.parameters()),)
+        fake = data._map(mode.from_tensor)
         with pytest.raises(RuntimeError):
-            module.losses(replace(fake, head_rows=None))
+            module.losses(fake)
+        module._clean = lambda _: clean._replace(tokens=fake.tokens, scored=fake.scored)
+        assert gradients(module, fake, bf16=True).shape == (1 + sum(w.numel() for w in module.parameters()),)
 
 
 @pytest.mark.parametrize(("name", "bf16"), [("mdit", False), ("mmdit", False), ("moedit", True)])
@@ -95,8 +104,8 @@ def test_compiled_steps_have_no_graph_break_and_do_not_recompile(name, bf16):
     torch.compiler.reset()
     module, counter = make(name, "size.depth=3"), CompileCounterWithBackend("aot_eager")
     module.denoiser.choose_kernels("grouped", compile=False)
-    batches = [module.with_head_rows(batch(step)) for step in range(6)]
-    assert len({-(-sum(data.head_rows) // 64) for data in batches}) > 1
+    batches = [counted(batch(step)) for step in range(6)]
+    assert len({-(-module._clean(data).head_rows // 64) for data in batches}) > 1
     expected = gradients(module, batches[-1], bf16)
     module.denoiser.choose_kernels("grouped", compile=True, backend=counter)
     found = [gradients(module, data, bf16) for data in batches][-1]
@@ -104,7 +113,7 @@ def test_compiled_steps_have_no_graph_break_and_do_not_recompile(name, bf16):
     assert (found - expected).norm() < (0.02 if bf16 else 1e-5) * expected.norm()
 
 
-@pytest.mark.parametrize("options", ["mdit", "mmdit", "moedit layers=modern", "ar", "looped"])
+@pytest.mark.parametrize("options", ["mdit", "mmdit", "moedit layers=modern", "mdit objective=jumps", "ar", "looped"])
 def test_inductors_kernels_give_the_gradients_of_plain_float32(options):
     if not shutil.which("g++"):
         pytest.skip("needs a C++ compiler")

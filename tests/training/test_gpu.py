@@ -89,7 +89,7 @@ def test_a_steady_step_neither_waits_for_the_device_nor_recompiles(options):
     module.choose_kernels(device, bf16=True, steps=1)
 
     def loss(step):
-        data = module.with_head_rows(batch(step)).pin_memory().to(device, non_blocking=True)
+        data = batch(step).pin_memory().to(device, non_blocking=True)
         with torch.autocast("cuda", torch.bfloat16):
             total = module.losses(data).total(384, 384)
         total.backward()

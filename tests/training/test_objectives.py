@@ -6,7 +6,7 @@ import torch
 import ccdd
 from ccdd.commands.main import main
 from tests.support.runs import evaluate, refusal, stored, train, train_arguments
-from tests.training.test_fast_path import batch, gradients, make
+from tests.training.test_fast_path import batch, counted, gradients, make
 
 JUMPS, ROLLOUT = ("loss.name=jumps", "p_drop=0.3"), ("loss.name=rollout", "model.memory=true")
 
@@ -16,7 +16,7 @@ def test_the_gradient_does_not_depend_on_how_a_batch_is_split(name, options):
     module = make(name, *options)
     expected = gradients(module, batch())
     assert expected.isfinite().all()
-    parts = module.with_head_rows(batch()).split(4)
+    parts = counted(batch()).split(4)
     torch.testing.assert_close(sum(gradients(module, part) for part in parts), expected)
 
 

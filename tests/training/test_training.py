@@ -3,6 +3,7 @@ import math
 import re
 import shutil
 import socket
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -112,6 +113,15 @@ def test_the_average_is_an_average_of_the_raw_weights(tmp_path):
         torch.testing.assert_close(average, 0.2 * second["ema"][name] + 0.8 * third["state_dict"][name])
     assert torch.equal(ccdd.load(tmp_path).denoiser.head.bias, third["ema"]["denoiser.head.bias"])
     assert torch.equal(ccdd.load(tmp_path, weights="raw").denoiser.head.bias, third["state_dict"]["denoiser.head.bias"])
+
+
+def test_a_slow_average_is_updated_every_eighth_step_and_forgets_as_fast():
+    ema, weight = ccdd.EMA(0.9999), torch.zeros(1, dtype=torch.float64)
+    ema.weights, ema.averages, seen = {"w": weight}, {"w": torch.ones_like(weight)}, []
+    for step in range(100_001, 100_017):
+        ema.on_train_batch_end(SimpleNamespace(global_step=step))
+        seen.append(ema.averages["w"].item())
+    assert seen == pytest.approx([1] * 7 + [0.9999**8] * 8 + [0.9999**16], rel=1e-12)
 
 
 def test_every_seed_is_validated_on_the_same_noise(trained, tmp_path):

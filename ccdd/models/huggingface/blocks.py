@@ -36,11 +36,15 @@ def _attention(
     require(not options.get("softcap"), "it caps its attention scores, which our kernel for blocks does not.")
 
     def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        return sdpa_attention_forward(module, query, key, value, mask, **options | {"is_causal": False})[0]
+        return sdpa_attention_forward(module, query, key, value, mask, **options | {"is_causal": False})[0].transpose(
+            1, 2
+        )
 
-    if blocks is None:
-        return kernel(query, key, value, None), None
-    return blocks.attend(module, query, key, value, kernel, options.get("sliding_window")), None
+    window = options.get("sliding_window")
+    mixed = (
+        kernel(query, key, value, None) if blocks is None else blocks.attend(module, query, key, value, kernel, window)
+    )
+    return mixed.transpose(1, 2), None
 
 
 class TransformersBlockBackbone(TransformersBackbone):
