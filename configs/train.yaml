@@ -110,11 +110,11 @@ ema: 0.9999  # the decay of the weights' moving average; null keeps none
 reward: null  # post-trains `checkpoint`, as objective=rewards: critic, puzzle, answer, a plug-in's, or a list
 rewards:
   weights: null  # one for each reward; null is 1
-  group: 16  # samples for each prompt, which are judged against each other; batch_size counts samples
+  group: 4  # samples for each prompt, which are judged against each other; batch_size counts samples
   kl: 0.0  # the pull towards the starting model
   ordinary: 0.0  # the weight of the checkpoint's own loss, on the same rows
   critic_lr: 1.0e-3
-  critic_head_start: 30  # steps in which only the critic learns
+  critic_head_start: 80  # steps in which only the critic learns
 
 validation:
   limit: 256  # sequences, a fixed random sample; null is all

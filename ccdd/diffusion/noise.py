@@ -7,7 +7,7 @@ generator state to save, and a row's noise does not depend on its batch, its pad
 import hashlib
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -38,9 +38,10 @@ class Noise:
 
     index: Tensor  # [B] int64
     context: tuple[int | str, ...]
+    normal_index: Tensor | None = None  # [B]: in place of `index`, so that some rows share a latent's noise
 
     def fork(self, *context: int | str) -> "Noise":
-        return Noise(self.index, self.context + context)
+        return replace(self, context=self.context + context)
 
     def uniform(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """[B, *shape], strictly between 0 and 1."""
@@ -52,7 +53,8 @@ class Noise:
 
     def normal(self, name: str, *shape: int) -> Tensor:
         """[B, *shape], standard normal."""
-        return self.uniform(name, *shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
+        source = self if self.normal_index is None else Noise(self.normal_index, self.context)
+        return source.uniform(name, *shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
 
     def categorical(self, name: str, probabilities: Tensor) -> Tensor:
         """[B, L] int64, drawn from `probabilities` [B, L, V]."""

@@ -46,11 +46,11 @@ class ObjectiveOptions:
 class RewardOptions:
     names: list[str]
     weights: list[float] | None = None
-    group: int = 16
+    group: int = 4
     kl: float = 0.0
     ordinary: float = 0.0
     critic_lr: float = 1e-3
-    critic_head_start: int = 30
+    critic_head_start: int = 80
 
     def __post_init__(self) -> None:
         for name in self.names:

@@ -47,6 +47,10 @@ class Plan(NamedTuple):
         """[J, L] bool: the positions that jump."""
         return (self.present & (self.s < self.t)[:, None])[self.jumping]
 
+    def other_head_rows(self) -> int:
+        """The reader's, the jumps' and their teachers'. A product without a gradient counts a third."""
+        return int(self.present.sum() + 8 * self.taught.sum() // 3)
+
 
 class Estimate(NamedTuple):
     """Of the clean latent μ, or for a jump of its mean along the way: base + spread · the network's own output."""
@@ -124,8 +128,11 @@ class Jumps(Objective):
         super().require_fit(process, architecture)
         require_whole_masked_rows(process, architecture, "jumps")
 
+    def other_head_rows(self, process: Any, clean: Clean, noise: Noise) -> int:
+        return self.plan(process, clean, noise, clean.step_rows).other_head_rows()
+
     def cost(self, loops: int) -> float:
-        """As measured on characters. A large vocabulary makes it more."""
+        """As measured on characters, where the head costs nothing."""
         return 1 + 0.8 * self.p_jump
 
     def plan(self, process: Any, clean: Clean, noise: Noise, batch_size: int) -> Plan:
@@ -179,7 +186,7 @@ class Jumps(Objective):
         jump = head.mixture_divergence(own_states, teachers[:, rows, columns], shares[rows], used)
 
         terms = {"token_loss": Loss(known, self.gamma_disc), "jump_loss": Loss(jump, self.gamma_disc * self.gamma_cont)}
-        head_rows = corrupted.count() + present_count + 8 * taught_count // 3  # a product alone counts a third
+        head_rows = corrupted.count() + ahead.other_head_rows()
         errors = (output.latents.float() - clean.latents).square().mean(-1) * ~plan.present
         terms["dropped_latent_loss"] = Loss(clean.over_real(errors).sum(), self.gamma_dropped, "real")
         if network.jumps == "contextual":

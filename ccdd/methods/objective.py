@@ -109,6 +109,10 @@ class Objective(ObjectiveOptions):
         """`clean` is on the CPU and has no latents. Any device draws the same noise."""
         return self.corrupt(process, clean, noise, clean.step_rows).needed.sum(1).tolist()
 
+    def other_head_rows(self, process: Any, clean: Clean, noise: Noise) -> int:
+        """Its further products with the vocabulary, in trained rows of the head."""
+        return 0
+
     def cost(self, loops: int) -> float:
         """A step's arithmetic, in ordinary steps of a network that runs its blocks once."""
         return loops

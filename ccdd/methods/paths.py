@@ -29,7 +29,7 @@ def pass_nats(network: Denoiser, states: Iterable[State]) -> Tensor:
     for state in states:
         found.append(torch.zeros_like(state.time))
         if state.choice is not None:
-            places, hidden, draws = state.choice
+            places, hidden, draws, _ = state.choice
             for rows, logits in network.head.logits(hidden):
                 logits = logits / state.template.sampler.temperature
                 nats = F.cross_entropy(logits, draws.tokens[places][rows], reduction="none")

@@ -86,7 +86,7 @@ class Revealing(Method):
         if passes.network is None and rule.pace == "own" and rule.final and not active.any():
             return state
         if template.replay is not None:
-            draws = next(template.replay)
+            draws = template.replay[noise.context]
         elif template.target is not None:
             draws = Draws(template.target.where(candidates, state.tokens), *[candidates.double()] * 4)
         else:
@@ -113,5 +113,5 @@ class Revealing(Method):
             estimate=passes.estimate,
             memory=passes.memory,
             network=passes.network,
-            choice=Choice(passes.places, hidden, draws),
+            choice=Choice(passes.places, hidden, draws, noise.context),
         )

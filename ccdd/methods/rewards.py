@@ -1,7 +1,8 @@
 """Post-training on a sampler's own passes: the policy gradient of its exact path, with a group for each prompt.
 
 The path is drawn without a gradient and rewarded. It is then followed again with one, a pass at a time, so memory does
-not grow with the passes. What one pass hands to the next (a latent, a memory) counts as given.
+not grow with the passes. A group shares the latent's noise, so its rewards differ by the tokens' draws alone.
+What one pass hands to the next (a latent, a memory) counts as given.
 """
 
 import copy
@@ -33,6 +34,10 @@ def _copy_of(network: nn.Module) -> Any:
     return copy.deepcopy(network, {id(weight): weight for weight in network.parameters() if not weight.requires_grad})
 
 
+def _rows(batch: Clean, rows: Tensor | slice) -> Clean:
+    return Clean(*(part if part is None else part[rows] for part in batch[:3]))  # type: ignore[arg-type]
+
+
 class Critic(nn.Module):
     """The starting network with a linear read-out, which learns to tell training text from samples."""
 
@@ -41,8 +46,9 @@ class Critic(nn.Module):
         self.network, self.readout = _copy_of(network), nn.Linear(network.head.weight.shape[1], 1)
         nn.init.zeros_(self.readout.weight)
 
-    def forward(self, tokens: Tensor, rows: Clean) -> Tensor:
+    def forward(self, rows: Clean) -> Tensor:
         """[B]: the log-odds that each row is real."""
+        tokens = rows.tokens
         clock = torch.zeros(len(tokens), device=tokens.device)
         hidden = self.network(Inputs(tokens, None, clock, clock, rows.attention_mask)).hidden
         odds = self.readout(hidden[..., : self.readout.in_features])[..., 0].float()
@@ -66,10 +72,14 @@ class Rewards(nn.Module):
         self.critic = Critic(network) if "critic" in options.weighted else None
         self.start = _copy_of(network).requires_grad_(False)
 
+    @property
+    def copies(self) -> list[Any]:
+        return [self.start, *([self.critic.network] if self.critic else [])]
+
     @torch.no_grad()
     def begin(self, network: nn.Module) -> None:
         """Takes the weights that post-training starts from."""
-        for copied in (self.start, *([self.critic.network] if self.critic else [])):
+        for copied in self.copies:
             copied.load_state_dict(network.state_dict())
 
     def losses(self, network: Any, batch: Clean, noise: Noise, step: int) -> Iterator[Losses]:
@@ -80,25 +90,32 @@ class Rewards(nn.Module):
             f"A pass has {rows} rows, which is no multiple of rewards.group={options.group}. Change that, batch_size "
             "or micro_batch_size.",
         )
-        first = torch.arange(rows, device=batch.tokens.device) // options.group * options.group
-        prompts = Clean(*(part if part is None else part[first] for part in batch[:3]))  # type: ignore[arg-type]
+        index = torch.arange(rows, device=batch.tokens.device)
+        first, leaders = index // options.group * options.group, slice(None, None, options.group)
+        prompts, noise = _rows(batch, first), replace(noise, normal_index=noise.index[first])
         template, training = template_of(method, network, prompts, self.sampler), network.training
         network.eval(), self.eval()
         with torch.no_grad():
-            path, nats = [], torch.zeros(rows, dtype=torch.float64, device=first.device)
+            path, nats = {}, torch.zeros(rows, dtype=torch.float64, device=first.device)
             for state in method.sample(network, template, noise):
-                path += [] if state.choice is None else [state.choice.draws]
+                path |= {} if state.choice is None else {state.choice.key: state.choice.draws}
                 nats += pass_nats(network, [state])[0]
-            followed = method.sample(self.start, replace(template, replay=iter(path)), noise)
+            template = replace(template, replay=path)
+            unmeasured = (index != first) & (not options.kl)  # for the log alone, one path of each group will do
+            followed = method.sample(self.start, replace(template, stopped=unmeasured), noise)
             distance = (pass_nats(self.start, followed).sum(0) - nats).float()  # log π − log π_start
+            distance = distance.where(~unmeasured, distance[first])
         torch.clear_autocast_cache()  # weights cast under no_grad would be reused, and get no gradient
 
         rewards = torch.zeros_like(distance) if self.judge is None else self.judge(prompts, state.tokens)
         sizes, terms = batch.over_real(torch.ones_like(batch.tokens)), {}
         if self.critic is not None:
-            real, sampled = self.critic(batch.tokens, batch), self.critic(state.tokens, prompts)
-            terms["critic_loss"] = Loss((F.softplus(-real) + F.softplus(sampled)) @ sizes.float(), over="real")
-            rewards = rewards + options.weighted["critic"] * sampled.detach().sigmoid()
+            samples = prompts._replace(tokens=state.tokens)
+            real, sampled = (self.critic(_rows(texts, leaders)) for texts in (batch, samples))
+            errors = F.softplus(-real) + F.softplus(sampled)
+            terms["critic_loss"] = Loss(options.group * (errors * sizes[leaders]).sum(), over="real")
+            with torch.no_grad():
+                rewards = rewards + options.weighted["critic"] * self.critic(samples).sigmoid()
         repeats = (state.tokens[:, None] == state.tokens).all(-1).tril(-1).any(1)
         figures = {"reward": rewards, "variety": ~repeats, "distance": distance}
         terms |= {name: Loss((values * sizes).sum(), 0.0, "real") for name, values in figures.items()}
@@ -107,10 +124,11 @@ class Rewards(nn.Module):
         advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)
         advantages = (advantages - options.kl * (pull - pull.mean(1, keepdim=True))).flatten()
         advantages = advantages * (self.critic is None or step >= options.critic_head_start)
-        yield from self._policy_gradient(network, replace(template, replay=iter(path), cached=False), noise, advantages)
+        template = replace(template, stopped=advantages == 0, cached=False)
+        yield from self._policy_gradient(network, template, noise, advantages)
         network.train(training)
         if options.ordinary:
-            ordinary = method.loss(network, batch, noise)
+            ordinary = method.loss(network, batch, replace(noise, normal_index=None))
             yield ordinary._replace(
                 terms={
                     name: term._replace(weight=term.weight * options.ordinary) for name, term in ordinary.terms.items()
@@ -124,14 +142,14 @@ class Rewards(nn.Module):
             if weight.requires_grad
         ]
         terms["policy_loss"] = Loss(0 * torch.stack(every).sum())
-        yield Losses(terms, passes=0 if self.critic is None else 2)
+        yield Losses(terms, passes=0 if self.critic is None else 1 / 3 + 2 / options.group)
 
     def _policy_gradient(self, network: Any, template: Template, noise: Noise, advantages: Tensor) -> Iterator[Losses]:
-        """Σ advantage · −log p(draws), a pass at a time. Each also stands for two passes without a gradient."""
+        """Σ advantage · −log p(draws), a pass at a time. Each also stands for the pass that drew them."""
         for state in self.method.sample(network, template, noise):
             if state.choice is not None and len(state.choice.hidden):
                 loss = self._weighted_nats(network, state.choice, advantages)
-                yield Losses({"policy_loss": Loss(loss)}, len(state.choice.hidden), passes=5 / 3)
+                yield Losses({"policy_loss": Loss(loss)}, len(state.choice.hidden), passes=4 / 3)
 
     def _weighted_nats(self, network: Any, choice: Choice, advantages: Tensor) -> Tensor:
         drawn, temperature = choice.draws.tokens[choice.places], self.sampler.temperature

@@ -97,9 +97,9 @@ class DiffusionModule(OptimizingModule):
         if isinstance(self.denoiser, TransformersBackbone):
             self.denoiser.use_precision(bf16)
             wanted = recipe.compile is True  # not every transformers model gains from it, or compiles at all
-        self.denoiser.choose_kernels(
-            choose_dispatch(recipe.experts, self.spec.architecture, device, bf16), wanted and not self.compiled
-        )
+        dispatch = choose_dispatch(recipe.experts, self.spec.architecture, device, bf16)
+        for network in (self.denoiser, *(self.rewards.copies if self.rewards else ())):
+            network.choose_kernels(dispatch, wanted and not self.compiled)
         self.compiled |= wanted
 
     def _require_tokenizer(self, other: Tokenizer, owner: str) -> None:

@@ -28,12 +28,14 @@ def true_places(*masks: Tensor) -> list[Tensor]:
     return [torch.nonzero_static(mask, size=count) for mask, count in zip(masks, counts, strict=True)]
 
 
-def _repeats(state: State, running: Tensor) -> Tensor:
-    """[B] bool. Samples of one prompt start alike, so a first pass without a latent serves the rows after it too."""
+def _repeats(state: State, running: Tensor, latents: Tensor | None = None) -> Tensor:
+    """[B] bool. Samples of one prompt and one noise start alike, so a first pass serves the rows after it too."""
     template, repeats = state.template, torch.zeros_like(running)
     if state.index == 0 and template.past is None and not template.layers:
         rows = state.tokens if template.attention_mask is None else state.tokens.where(template.attention_mask, -1)
         repeats[1:] = running[1:] & running[:-1] & (rows[1:] == rows[:-1]).all(1)
+        if latents is not None:
+            repeats[1:] &= (latents[1:] == latents[:-1]).flatten(1).all(1)
     return repeats
 
 
@@ -43,14 +45,14 @@ def run_passes(
     """`inputs` and `candidates` [B, L] cover all samples. The last two [B] say which of them take which pass."""
     template, batch = state.template, len(candidates)
     running = torch.cat([conditional, unconditional])
-    distinct = torch.cat([conditional, unconditional & ~_repeats(state, unconditional)])
+    distinct = running & ~torch.cat([_repeats(state, conditional, inputs.latents), _repeats(state, unconditional)])
     found, with_latent, slots, computed = true_places(candidates, conditional, running, distinct)
     (rows, columns), first, nothing = found.unbind(1), len(with_latent), state.time.new_zeros(0, 0)
     passes = Passes((rows, columns), running.view(2, batch).sum(0), nothing, nothing, state.estimate, state.memory)
     if not len(slots):
         return passes
 
-    slots, computed = slots[:, 0], computed[:, 0]
+    slots, computed, z_t = slots[:, 0], computed[:, 0], inputs.latents
     inputs = inputs._replace(attention_mask=template.attention_mask, latent_count=len(rows)).rows(computed % batch)
     for name in ("latents", "estimate"):
         if (given := getattr(inputs, name)) is not None:
@@ -74,7 +76,5 @@ def run_passes(
     return passes._replace(
         conditional=output.hidden[place[rows], columns] if first else nothing,
         unconditional=output.hidden[place[batch + rows], columns] if len(slots) > first else nothing,
-        network=Pass(
-            shown, state.tokens[shown], inputs.latents[:first] if first and inputs.latents is not None else None, output
-        ),
+        network=Pass(shown, state.tokens[shown], z_t[shown] if first and z_t is not None else None, output),
     )

@@ -1,6 +1,6 @@
 """What is asked of a batch of samples, and where they stand between two steps."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -25,7 +25,7 @@ class Template:
     wanted: Tensor | None = None  # [B, L] bool: likewise, what lies outside this
     layers: Collection[int] = ()  # whose states each pass returns
     stopped: Tensor | None = None  # [B] bool. Rows that the caller sets between two steps take no further pass
-    replay: Iterator[Draws] | None = None  # each step's draws, to follow a path again
+    replay: Mapping[Any, Draws] | None = None  # each step's draws by `Choice.key`, to follow a path again
     target: Tensor | None = None  # [B, L]: tokens to write in place of draws
     past: Callable[[Tensor], Cache] | None = None  # of one block: some rows → the cache of their earlier blocks
     cached: bool = True  # false computes the earlier blocks again in each pass
@@ -57,6 +57,7 @@ class Choice(NamedTuple):
     places: tuple[Tensor, Tensor]  # the rows [N] and columns [N] of the candidates
     hidden: Tensor  # [N, D]
     draws: Draws
+    key: Any  # of the step, within its path
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -106,10 +106,10 @@ def estimate(plan: Plan) -> Costs:
     rows, tokens = min(share, settings.micro_batch_size or share), settings.max_steps * settings.batch_size * length
 
     ids, cost = torch.zeros(64, length, dtype=torch.long), spec.method.objective.cost(shape.loops) / shape.loops
-    needed = spec.method.head_rows(Clean(ids, ids == 0, step_rows=64), Noise(torch.arange(64), ("estimate",)))
-    flops = network.training_flops(
-        round(cost * tokens), length, round(tokens * sum(needed or [32 * length]) / ids.numel())
-    )
+    trial = Clean(ids, ids == 0, step_rows=64), Noise(torch.arange(64), ("estimate",))
+    needed = sum(spec.method.head_rows(*trial) or [32 * length])
+    needed += spec.method.objective.other_head_rows(spec.method, *trial)
+    flops = network.training_flops(round(cost * tokens), length, round(tokens * needed / ids.numel()))
     corpus = _corpus_tokens(plan)
     cached = bool(encoder and settings.encoder.cache and not why_uncached(settings) and tokens >= (corpus or 0))
     encoding = 2 * encoder * ((corpus or 0) if cached else tokens) / (peak * MFU[device.type]) / 3600

@@ -1,9 +1,9 @@
 # @package _global_
 # Post-trains a checkpoint on its own samples. `loss` stays the checkpoint's, for rewards.ordinary.
 reward: critic
-batch_size: 64
+batch_size: 128
 max_steps: 1200
-validate_every: 100
+validate_every: 200
 checkpoint_every: 100
 ema: null
 validation:
