@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from ccdd.diffusion.clean import Clean
 from ccdd.diffusion.noise import Noise
 from ccdd.diffusion.settings import RewardOptions
 from ccdd.methods.jumps import Jumps
-from ccdd.methods.paths import nats_in_passes
+from ccdd.methods.paths import nats_in_passes, pass_nats, template_of
 from ccdd.methods.rewards import Rewards
 from ccdd.sampling.settings import Sampler
 from tests.diffusion.test_jumps import calibrated
@@ -80,6 +81,29 @@ def test_the_gradient_is_that_of_the_expected_reward():
         losses.total(rows, rows).backward()  # it would fail if a pass's graph reached into the one before
         parts += 1
     assert parts == 3 and torch.cosine_similarity(exact.flatten(), network.head.weight.grad.flatten(), 0) > 0.98
+
+
+def test_a_group_shares_its_first_pass_and_one_without_an_advantage_is_not_followed():
+    network, method, rows = calibrated(), make_method("mask", "mdit", Jumps()), 12
+    sampler, index, sizes, written = Sampler(2, reveal="spread"), torch.arange(rows), [], []
+    scores = torch.tensor([1.0, 0, 0, 0, 1, 1, 1, 1, 0, 1, 1, 0])
+    rewards = Rewards(method, network, sampler, RewardOptions(["noted"], group=4))
+    rewards.judge = lambda prompts, tokens: written.append(tokens) or scores
+    batch = Clean(torch.zeros(rows, 3, dtype=torch.long), torch.ones(rows, 3, dtype=torch.bool))
+    hook = network.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0].tokens)))
+    for losses in rewards.losses(network, batch, Noise(index, ()), step=0):
+        losses.total(1, 1).backward()
+    hook.remove()
+    assert sizes == [3, 12, 2, 8]
+
+    groups = scores.view(3, 4)
+    advantages = ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)).flatten()
+    alone = [Clean(tokens[None], batch.scored[:1]) for tokens in written[0]]
+    templates = [replace(template_of(method, network, row, sampler), target=row.tokens) for row in alone]
+    paths = [method.sample(network, one, Noise(index[[row // 4 * 4]], ())) for row, one in enumerate(templates)]
+    nats = torch.stack([pass_nats(network, path).sum() for path in paths])
+    (exact,) = torch.autograd.grad((advantages * nats).sum(), network.head.weight)
+    torch.testing.assert_close(network.head.weight.grad, exact, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize(
