@@ -114,7 +114,7 @@ rewards:
   kl: 0.0  # the pull towards the starting model
   ordinary: 0.0  # the weight of the checkpoint's own loss, on the same rows
   critic_lr: 1.0e-3
-  critic_head_start: 80  # steps in which only the critic learns
+  critic_head_start: 40  # steps in which only the critic learns
 
 validation:
   limit: 256  # sequences, a fixed random sample; null is all

@@ -200,7 +200,9 @@ def _implied(config: DictConfig, overrides: Overrides) -> list[str]:
     model, skipped = typed.get("model.name", config.model.name), tuple(choice.partition("=")[0] for choice in late)
     with open_dict(config):
         entries = [entry for names, own in config.pop("by_model").items() if model in names.split() for entry in own]
-    late += ["objective=rewards"] if typed.get("reward", "null") != "null" and "objective" not in typed else []
+    if (reward := typed.get("reward", "null")) != "null":
+        late += ["objective=rewards"] * ("objective" not in typed)
+        late += ["optimizer.lr=3e-5"] * ("critic" not in reward)  # where few groups differ, a higher rate unlearns
     if config.p_drop is None:  # these two losses exist to train the latent
         config.p_drop = 0.75
         entries = ["p_drop=0.15"] * (typed.get("loss.name", config.loss.name) in ("jumps", "rollout")) + entries

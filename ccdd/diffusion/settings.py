@@ -50,7 +50,7 @@ class RewardOptions:
     kl: float = 0.0
     ordinary: float = 0.0
     critic_lr: float = 1e-3
-    critic_head_start: int = 80
+    critic_head_start: int = 40
 
     def __post_init__(self) -> None:
         for name in self.names:

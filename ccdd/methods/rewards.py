@@ -34,10 +34,6 @@ def _copy_of(network: nn.Module) -> Any:
     return copy.deepcopy(network, {id(weight): weight for weight in network.parameters() if not weight.requires_grad})
 
 
-def _rows(batch: Clean, rows: Tensor | slice) -> Clean:
-    return Clean(*(part if part is None else part[rows] for part in batch[:3]))  # type: ignore[arg-type]
-
-
 class Critic(nn.Module):
     """The starting network with a linear read-out, which learns to tell training text from samples."""
 
@@ -46,9 +42,8 @@ class Critic(nn.Module):
         self.network, self.readout = _copy_of(network), nn.Linear(network.head.weight.shape[1], 1)
         nn.init.zeros_(self.readout.weight)
 
-    def forward(self, rows: Clean) -> Tensor:
+    def forward(self, tokens: Tensor, rows: Clean) -> Tensor:
         """[B]: the log-odds that each row is real."""
-        tokens = rows.tokens
         clock = torch.zeros(len(tokens), device=tokens.device)
         hidden = self.network(Inputs(tokens, None, clock, clock, rows.attention_mask)).hidden
         odds = self.readout(hidden[..., : self.readout.in_features])[..., 0].float()
@@ -91,8 +86,9 @@ class Rewards(nn.Module):
             "or micro_batch_size.",
         )
         index = torch.arange(rows, device=batch.tokens.device)
-        first, leaders = index // options.group * options.group, slice(None, None, options.group)
-        prompts, noise = _rows(batch, first), replace(noise, normal_index=noise.index[first])
+        first = index // options.group * options.group
+        prompts = Clean(*(part if part is None else part[first] for part in batch[:3]))  # type: ignore[arg-type]
+        noise = replace(noise, normal_index=noise.index[first])
         template, training = template_of(method, network, prompts, self.sampler), network.training
         network.eval(), self.eval()
         with torch.no_grad():
@@ -110,12 +106,9 @@ class Rewards(nn.Module):
         rewards = torch.zeros_like(distance) if self.judge is None else self.judge(prompts, state.tokens)
         sizes, terms = batch.over_real(torch.ones_like(batch.tokens)), {}
         if self.critic is not None:
-            samples = prompts._replace(tokens=state.tokens)
-            real, sampled = (self.critic(_rows(texts, leaders)) for texts in (batch, samples))
-            errors = F.softplus(-real) + F.softplus(sampled)
-            terms["critic_loss"] = Loss(options.group * (errors * sizes[leaders]).sum(), over="real")
-            with torch.no_grad():
-                rewards = rewards + options.weighted["critic"] * self.critic(samples).sigmoid()
+            real, sampled = self.critic(batch.tokens, batch), self.critic(state.tokens, prompts)
+            terms["critic_loss"] = Loss(((F.softplus(-real) + F.softplus(sampled)) * sizes).sum(), over="real")
+            rewards = rewards + options.weighted["critic"] * sampled.detach().sigmoid()
         repeats = (state.tokens[:, None] == state.tokens).all(-1).tril(-1).any(1)
         figures = {"reward": rewards, "variety": ~repeats, "distance": distance}
         terms |= {name: Loss((values * sizes).sum(), 0.0, "real") for name, values in figures.items()}
@@ -142,7 +135,7 @@ class Rewards(nn.Module):
             if weight.requires_grad
         ]
         terms["policy_loss"] = Loss(0 * torch.stack(every).sum())
-        yield Losses(terms, passes=0 if self.critic is None else 1 / 3 + 2 / options.group)
+        yield Losses(terms, passes=0 if self.critic is None else 2)
 
     def _policy_gradient(self, network: Any, template: Template, noise: Noise, advantages: Tensor) -> Iterator[Losses]:
         """Σ advantage · −log p(draws), a pass at a time. Each also stands for the pass that drew them."""

@@ -2,7 +2,7 @@
 # Post-trains a checkpoint on its own samples. `loss` stays the checkpoint's, for rewards.ordinary.
 reward: critic
 batch_size: 128
-max_steps: 1200
+max_steps: 900
 validate_every: 200
 checkpoint_every: 100
 ema: null
