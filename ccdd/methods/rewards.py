@@ -22,6 +22,7 @@ from ccdd.diffusion.settings import RewardOptions
 from ccdd.methods.base import Method
 from ccdd.methods.objective import Loss, Losses
 from ccdd.methods.paths import pass_nats, template_of
+from ccdd.sampling.reveal import Draws
 from ccdd.sampling.settings import Sampler
 from ccdd.sampling.state import Choice, Template
 
@@ -92,7 +93,8 @@ class Rewards(nn.Module):
         template, training = template_of(method, network, prompts, self.sampler), network.training
         network.eval(), self.eval()
         with torch.no_grad():
-            path, nats = {}, torch.zeros(rows, dtype=torch.float64, device=first.device)
+            path: dict[Any, Draws] = {}
+            nats = torch.zeros(rows, dtype=torch.float64, device=first.device)
             for state in method.sample(network, template, noise):
                 path |= {} if state.choice is None else {state.choice.key: state.choice.draws}
                 nats += pass_nats(network, [state])[0]

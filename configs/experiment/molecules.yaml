@@ -16,3 +16,5 @@ model:
 sampler:
   steps: 2
   temperature: 1.0
+by_model:
+  mdit mmdit moedit: [objective=jumps, sampler.jumps=1, sampler.noise_scale=0.9, sampler.temperature=0]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +38,7 @@ class ChunkedDenoiser:
         for start in range(0, len(tokens), self.rows):
             rows = slice(start, start + self.rows)
             used = slice(None if attention_mask is None else int(attention_mask[rows].sum(1).max()))
-            part = {
+            part: dict[str, Any] = {
                 name: value[rows] if value.ndim == 1 else value[rows, used]
                 for name, value in inputs._asdict().items()
                 if isinstance(value, Tensor)
