@@ -17,8 +17,9 @@ from ccdd.sampling.state import State, Template
 
 
 def template_of(method: Method, network: Denoiser, batch: Clean, sampler: Sampler) -> Template:
-    """To write the scored positions, with no truncation or penalty between the logits and the draws."""
-    sampler, mask_id = replace(sampler, top_k=0, top_p=1.0, min_p=0.0, eos_penalty=0.0), method.tokens.mask_id
+    """To write the scored positions, with no temperature, truncation or penalty between the logits and the draws."""
+    sampler = replace(sampler, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, eos_penalty=0.0)
+    mask_id = method.tokens.mask_id
     tokens = batch.tokens.masked_fill(batch.scored, mask_id)
     return Template(tokens, mask_id, sampler, network.latent_dim, batch.attention_mask)
 
@@ -31,7 +32,6 @@ def pass_nats(network: Denoiser, states: Iterable[State]) -> Tensor:
         if state.choice is not None:
             places, hidden, draws, _ = state.choice
             for rows, logits in network.head.logits(hidden):
-                logits = logits / state.template.sampler.temperature
                 nats = F.cross_entropy(logits, draws.tokens[places][rows], reduction="none")
                 found[-1].index_add_(0, places[0][rows], nats.double())
     return torch.stack(found)
@@ -44,9 +44,7 @@ def nats_in_passes(
 
     With a latent that is a mean over the noise, and the mean of `draws` inside the logarithm gives an upper bound.
     """
-    template = template_of(
-        method, network, batch, replace(sampler, reveal="spread", reveal_options={}, temperature=1.0)
-    )
+    template = template_of(method, network, batch, replace(sampler, reveal="spread", reveal_options={}))
     template, count = replace(template, target=batch.tokens), draws if method.has_latent and sampler.guidance else 1
     nats = torch.stack([pass_nats(network, method.sample(network, template, noise.fork(i))) for i in range(count)])
     nats = nats if "jumps" in method.needs else nats.sum(1, keepdim=True)  # each jump has noise of its own

@@ -63,7 +63,7 @@ class Rewards(nn.Module):
             "objective=rewards needs a model whose samples come from removing masks, such as mdlm or mdit.",
         )
         vars(self)["method"] = method  # its parameters are the module's
-        self.options, self.sampler = options, replace(sampler, temperature=sampler.temperature or 1.0)
+        self.options, self.sampler = options, sampler
         self.judge: Judge | None = None  # the weighted sum of the other rewards
         self.critic = Critic(network) if "critic" in options.weighted else None
         self.start = _copy_of(network).requires_grad_(False)
@@ -147,9 +147,9 @@ class Rewards(nn.Module):
                 yield Losses({"policy_loss": Loss(loss)}, len(state.choice.hidden), passes=4 / 3)
 
     def _weighted_nats(self, network: Any, choice: Choice, advantages: Tensor) -> Tensor:
-        drawn, temperature = choice.draws.tokens[choice.places], self.sampler.temperature
+        drawn = choice.draws.tokens[choice.places]
 
         def nats(logits: Tensor, rows: slice) -> Tensor:
-            return F.cross_entropy(logits / temperature, drawn[rows], reduction="none")
+            return F.cross_entropy(logits, drawn[rows], reduction="none")
 
         return network.head.weighted_loss(choice.hidden, nats, advantages[choice.places[0]])

@@ -15,6 +15,6 @@ model:
   learned_positions: true
 sampler:
   steps: 2
-  temperature: 1.0
+  temperature: 0.8
 by_model:
-  mdit mmdit moedit: [objective=jumps, sampler.jumps=1, sampler.noise_scale=0.9, sampler.temperature=0]
+  mdit mmdit moedit: [objective=jumps, sampler.jumps=1, sampler.noise_scale=0.9, sampler.temperature=0.3]

@@ -65,8 +65,9 @@ def test_a_perfect_model_has_the_entropy_in_a_pass_for_each_token_and_the_margin
     assert (one.item(), three.item()) == pytest.approx((-marginals.log().sum(1).mean().item(), ENTROPY), abs=1e-5)
 
 
-def test_the_gradient_is_that_of_the_expected_reward():
-    network, method, sampler = random_backbone("mdlm"), make_method(name="mdlm"), Sampler(2, reveal="spread")
+def test_the_gradient_is_that_of_the_expected_reward_whatever_the_stored_temperature():
+    network, method = random_backbone("mdlm"), make_method(name="mdlm")
+    sampler = Sampler(2, reveal="spread", temperature=0.0)
 
     def judge(prompts, tokens):
         return (tokens[:, 0] == tokens[:, 1]).float() + (tokens[:, 2] == TEXTS[0, 2])
