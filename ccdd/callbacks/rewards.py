@@ -30,7 +30,7 @@ from ccdd.puzzles.source import PuzzleSource
 
 log = logging.getLogger(__name__)
 COLLAPSED = 0.5  # of the held-out text's own share of distinct rows
-ASTRAY = 0.8  # of at most 1 bit. A model that outruns its critic writes nonsense, which is varied enough
+ASTRAY = 0.7  # of at most 1 bit. A model that outruns its critic writes nonsense, which is varied enough
 
 
 @register("reward", "answer")
@@ -143,7 +143,7 @@ class HeldOutRewards(Callback):
             figures["val/js"] = self.reference.divergences([texts])[f"js_{self.reference.shown_order}"][0] or 0.0
             merit -= figures["val/js"]
             if figures["val/js"] > ASTRAY:
-                log.warning("The samples are nothing like the held-out text. If they were before, lower optimizer.lr.")
+                log.warning("The samples have strayed from the held-out text. Raise rewards.kl, or lower optimizer.lr.")
         if variety < COLLAPSED * usual:
             merit = torch.nan
             log.warning(
