@@ -143,7 +143,10 @@ class HeldOutRewards(Callback):
             figures["val/js"] = self.reference.divergences([texts])[f"js_{self.reference.shown_order}"][0] or 0.0
             merit -= figures["val/js"]
             if figures["val/js"] > ASTRAY:
-                log.warning("The samples have strayed from the held-out text. Raise rewards.kl, or lower optimizer.lr.")
+                log.warning(
+                    "The samples are far from the held-out text. If they were closer before, raise rewards.kl, "
+                    "or lower optimizer.lr."
+                )
         if variety < COLLAPSED * usual:
             merit = torch.nan
             log.warning(
