@@ -7,6 +7,7 @@ What one pass hands to the next (a latent, a memory) counts as given.
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -79,7 +80,23 @@ class Rewards(nn.Module):
             copied.load_state_dict(network.state_dict())
 
     def losses(self, network: Any, batch: Clean, noise: Noise, step: int) -> Iterator[Losses]:
-        """Each part must be backpropagated before the next is asked for."""
+        """Each part must be backpropagated before the next is asked for.
+
+        Rows share passes and skip them, so a part's `passes` are counted as they run.
+        """
+        passes = []
+
+        def count(_: nn.Module, given: tuple[Inputs]) -> None:
+            passes.append(given[0].tokens.numel() / batch.tokens.numel() / (1 if torch.is_grad_enabled() else 3))
+
+        with ExitStack() as hooks:
+            for counted in (network, *self.copies):
+                hooks.enter_context(counted.register_forward_pre_hook(count))
+            for part in self._parts(network, batch, noise, step):
+                yield part._replace(passes=sum(passes))
+                passes.clear()
+
+    def _parts(self, network: Any, batch: Clean, noise: Noise, step: int) -> Iterator[Losses]:
         options, method, rows = self.options, self.method, len(batch.tokens)
         require(
             rows % options.group == 0,
@@ -137,14 +154,14 @@ class Rewards(nn.Module):
             if weight.requires_grad
         ]
         terms["policy_loss"] = Loss(0 * torch.stack(every).sum())
-        yield Losses(terms, passes=0 if self.critic is None else 2)
+        yield Losses(terms, int(prompts.scored.sum()) // 3)  # the head drew each token once, without a gradient
 
     def _policy_gradient(self, network: Any, template: Template, noise: Noise, advantages: Tensor) -> Iterator[Losses]:
-        """Σ advantage · −log p(draws), a pass at a time. Each also stands for the pass that drew them."""
+        """Σ advantage · −log p(draws), a pass at a time."""
         for state in self.method.sample(network, template, noise):
             if state.choice is not None and len(state.choice.hidden):
                 loss = self._weighted_nats(network, state.choice, advantages)
-                yield Losses({"policy_loss": Loss(loss)}, len(state.choice.hidden), passes=4 / 3)
+                yield Losses({"policy_loss": Loss(loss)}, len(state.choice.hidden))
 
     def _weighted_nats(self, network: Any, choice: Choice, advantages: Tensor) -> Tensor:
         drawn = choice.draws.tokens[choice.places]

@@ -92,10 +92,13 @@ def test_a_group_shares_its_first_pass_and_one_without_an_advantage_is_not_follo
     rewards.judge = lambda prompts, tokens: written.append(tokens) or scores
     batch = Clean(torch.zeros(rows, 3, dtype=torch.long), torch.ones(rows, 3, dtype=torch.bool))
     hook = network.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0].tokens)))
+    passes = 0
     for losses in rewards.losses(network, batch, Noise(index, ()), step=0):
         losses.total(1, 1).backward()
+        passes += losses.passes
     hook.remove()
     assert sizes == [3, 12, 2, 8]
+    assert passes * rows == pytest.approx((3 + 12) / 3 + (3 + 3) / 3 + 2 + 8)  # drawn, measured, followed
 
     groups = scores.view(3, 4)
     advantages = ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)).flatten()
