@@ -80,7 +80,7 @@ class SweepSettings:
     seeds: list[int] | int | None  # a list; null is `seed` alone
     sampler: dict[str, Any]  # a list is an axis; None is the checkpoint's own
     mauve: bool = False  # also MAUVE, on the judge's states; needs pip install 'ccdd[mauve]'
-    # the share copied from the training text; auto is on unless that is streamed or from the hub
+    # read the training text, for copied and non_words; auto does unless it is streamed or from the hub
     copied: bool | Literal["auto"] = "auto"
     copy_length: Bounded | None = None  # tokens in a row that count as copied; null is as many as make 50 bytes of text
     steer: str | list[str] | None = None  # example texts to write towards: a file, or a list of texts

@@ -17,10 +17,10 @@ from ccdd.evaluation.sweep.report import _lines
 from tests.support.runs import evaluate, refusal, train
 
 
-def prepared(folder, text, seq_len):
+def prepared(folder, text, seq_len, name="chars"):
     (folder / "a.txt").write_text(text, encoding="utf-8")
     source = make_source({"kind": "text", "train": str(folder / "a.txt"), "valid": str(folder / "a.txt")})
-    tokenizer = load_tokenizer("chars", source, seq_len, folder)
+    tokenizer = load_tokenizer(name, source, seq_len, folder)
     return prepare(source, "train", tokenizer, seq_len, folder), tokenizer
 
 
@@ -66,6 +66,29 @@ def test_a_copy_is_found_across_the_rows_and_blocks_of_packed_text(tmp_path, mon
     split, tokenizer = prepared(tmp_path, "abcdefghijklmnopqrstuvwxyz", 4)
     texts = [tokenizer.encode(text) for text in ("ghijklz", "azuvwxyz", "abcdez")]
     assert copied_tokens(texts, split_ngram_keys(split, 6), 6) == [6, 6, 0]
+
+
+@pytest.mark.parametrize("name", ["chars", "bpe"])
+def test_non_words_are_the_inner_words_that_the_training_text_lacks(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(closeness, "BLOCK_TOKENS", 8)
+    text = "the cat sat\non a très  long mat, at last"
+    split, tokenizer = prepared(tmp_path, text, 4, name)
+    assert closeness.words_of(split, tokenizer) == set(text.split())
+    cells = [["he cat sat o"], ["t the tac mat très s", "ca mat, he on t", "ta ta"], ["thecat"]]
+    cells = [[tokenizer.encode(text) for text in cell] for cell in cells]
+    shares = [share.value for share in closeness.non_word_shares(cells, split, tokenizer)]
+    assert shares == pytest.approx([0, 3 / 7, math.nan], nan_ok=True)
+    assert closeness.non_word_shares(cells[::-1], split, tokenizer) == []
+
+
+def test_a_sweep_reports_non_words_beside_those_of_real_text(tmp_path, capsys):
+    text, valid = tmp_path / "train.txt", tmp_path / "valid.txt"
+    text.write_text("a b " * 100)
+    valid.write_text("a ab b ba a a b " * 9 + "a ab b ba a a b")  # a row each, with two non-words among five
+    run = train(tmp_path / "run", "data=text", f"data.train={text}", f"data.valid={valid}", "tokenizer.name=chars")
+    results = evaluate(run, tmp_path, "task=sweep", "task.judge=null", "num_samples=4", "steps=1")
+    assert results["real"]["non_words"] == pytest.approx(0.4)
+    assert "non_words_ci" in results["cells"][0] and "non_words" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("count", "size"), [(3, 3), (100, 5)])

@@ -1,8 +1,8 @@
-"""The figures that set a cell's samples against real text: n-gram divergence, MAUVE and copying."""
+"""The figures that set a cell's samples against real text: n-gram divergence, MAUVE, copying and non-words."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -23,6 +23,7 @@ _FACTOR = np.uint64(0x9E3779B97F4A7C15)
 ORDERS = (1, 2, 3, 4)
 REFERENCE_TOKENS = 2**20
 COPIED_BYTES = 50  # by default, a run of tokens counts as copied from about this much text
+WORD_LENGTH = 30  # text whose words are longer than this on average is not written with spaces
 Texts = Sequence[list[int]]
 
 
@@ -164,3 +165,32 @@ def copied_shares(cells: Sequence[Texts], training: Split, length: int) -> list[
     """For each cell, the share of its tokens that lie in a run of `length` from the training text."""
     counts = iter(copied_tokens([text for cell in cells for text in cell], split_ngram_keys(training, length), length))
     return [ratio([next(counts) for _ in cell], [len(text) for text in cell]) for cell in cells]
+
+
+def words_of(split: Split, tokenizer: Tokenizer) -> set[str]:
+    """Decoding is slow, so the tokens are cut before whitespace, and each different stretch is decoded once."""
+    opens = cache(lambda token: tokenizer.pieces([token, token])[1][:1].isspace())
+    step, stretches, last = max(1, BLOCK_TOKENS // split.seq_len), set(), b""
+    for start in range(0, len(split), step):
+        batch = split.batch(np.arange(start, min(start + step, len(split))))
+        tokens, real = batch.tokens.numpy(), batch.real.numpy()
+        cuts = np.isin(tokens, list(filter(opens, np.bincount(tokens.ravel()).nonzero()[0].tolist())))
+        if split.info["layout"] != "packed":  # a prompt and its answer are texts of their own
+            cuts |= np.diff(batch.scored.numpy(), prepend=False)
+        marked = np.insert(tokens[real], np.flatnonzero(cuts[real]), -1).astype("<i4")
+        *whole, last = (last + marked.tobytes()).split(b"\xff" * 4)
+        stretches.update(whole)
+    return {word for own in stretches | {last} for word in tokenizer.decode(np.frombuffer(own, "<i4")).split()}
+
+
+def non_word_shares(cells: Sequence[Texts], training: Split, tokenizer: Tokenizer) -> list[Estimate]:
+    """For each cell, the share of its words that the training text lacks. A row may cut a text's first and last.
+
+    The first cell is real text. If that has no spaces between words, there are no figures.
+    """
+    words = [[tokenizer.decode(text).split()[1:-1] for text in cell] for cell in cells]
+    lengths = [len(word) for text in words[0] for word in text]
+    if not lengths or np.mean(lengths) > WORD_LENGTH:
+        return []
+    known = words_of(training, tokenizer)
+    return [ratio([sum(word not in known for word in text) for text in cell], list(map(len, cell))) for cell in words]

@@ -14,7 +14,10 @@ from ccdd.sampling.rules import rule_class
 from ccdd.sampling.settings import RULE_OPTIONS, Sampler
 
 Cell = dict[str, Any]
-FIGURES = ("validity", "coverage", "gen_ppl", "js_2", "js_4", "mauve", "entropy", "repetition", "distinct_3", "copied")
+FIGURES = (
+    *("validity", "coverage", "gen_ppl", "non_words", "js_2", "js_4", "mauve"),
+    *("entropy", "repetition", "distinct_3", "copied"),
+)
 DIGITS = {"coverage": 0, "gen_ppl": 1, "entropy": 2}  # the other figures have 3
 QUALITIES = {"validity": "share of valid samples", "gen_ppl": "generative perplexity"}
 

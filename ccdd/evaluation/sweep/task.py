@@ -20,7 +20,7 @@ from ccdd.encoders.base import digest
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.quality import Estimate, Scored, collapse_signs, entries, ratio, summarise
 from ccdd.evaluation.settings import SweepSettings, axis
-from ccdd.evaluation.sweep.closeness import Reference, Texts, copied_shares, training_split
+from ccdd.evaluation.sweep.closeness import Reference, Texts, copied_shares, non_word_shares, training_split
 from ccdd.evaluation.sweep.judge import Judge
 from ccdd.evaluation.sweep.report import plot_sweep, print_sweep
 from ccdd.models.generate import Sample
@@ -145,6 +145,9 @@ class _Sweep:
             copy_length = self.settings.copy_length or reference.copy_length
             for entry, share in zip([real_entry, *cells], copied_shares(written, training, copy_length), strict=True):
                 entry |= entries(copied=share)
+            shares = non_word_shares(written, training, spec.tokenizer)
+            for entry, share in zip([real_entry, *cells], shares, strict=False):
+                entry |= entries(non_words=share)
         return {
             "judge": self.settings.judge if judged else None,
             "seeds": self.seeds,
