@@ -4,12 +4,14 @@ import argparse
 import hashlib
 import importlib
 import json
+import os
 import platform
 import re
 import subprocess
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ from ccdd.formats.checkpoint import FOLDER, LAST, read_checkpoint
 from ccdd.options.arguments import quoted
 
 HERE = Path(__file__).parent
+CODE = ["ccdd", "configs", "examples", "results/*.py", "results/configs"]  # all that a figure depends on
 TABLE = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 TRIAL = ["max_steps=2", "batch_size=8", "validation.limit=8", "trainer.compile=false"]
 
@@ -39,7 +42,7 @@ def sweep(values: Iterable[object]) -> str:
     return ",".join(map(str, values))
 
 
-def listed(paths: Iterable[Path]) -> str:
+def listed(paths: Iterable[Path | str]) -> str:
     return f"[{sweep(quoted(str(path)) for path in paths)}]"
 
 
@@ -71,6 +74,20 @@ class Study:
             self.hashes[name] = hashlib.sha256((self.data / name).read_bytes()).hexdigest()
         return [self.data / name for name in names]
 
+    def written(self, name: str, text: str) -> Path:
+        """A data file that the result derives from the user's. It keeps its date if it is unchanged."""
+        path = self.folder / name
+        if not path.exists() or path.read_text("utf-8") != text:
+            write_text(path, text)
+        return path
+
+    def picture(self, name: str) -> Path:
+        """Where a picture for the manual goes."""
+        return (self.folder if self.trial else HERE.parent / "docs" / "images") / name
+
+    def size(self, full: int, trial: int) -> int:
+        return trial if self.trial else full
+
     def _multirun(self, command: str, name: str, options: Iterable[str]) -> dict[str, Any]:
         arguments, configs = [*options, *self.launcher, f"output_dir={self.folder / name}"], str(HERE / "configs")
         status = run_command([command, "-m", "--config-dir", configs, *arguments])
@@ -80,8 +97,11 @@ class Study:
         return runs
 
     def train(self, name: str, *options: str) -> dict[str, Any]:
-        """`ccdd train -m`. Returns the options of each run, by its folder."""
-        return self._multirun("train", name, [*options, *(TRIAL if self.trial else [])])
+        """`ccdd train -m`. Returns the options of each run, by its folder. A trial sets the size itself."""
+        if self.trial:
+            replaced = {"budget", *(one.split("=")[0] for one in TRIAL)}
+            options = (*(one for one in options if one.split("=")[0] not in replaced), *TRIAL)
+        return self._multirun("train", name, options)
 
     def evaluate(self, name: str, *options: str) -> list[dict[str, Any]]:
         """`ccdd evaluate -m`. Returns each run's results.json."""
@@ -92,22 +112,26 @@ class Study:
 
 
 def table(file: Path) -> str:
-    """A result file as Markdown."""
+    """A result file as Markdown. A cell that has several figures shows their mean and range."""
+    command = f"`make results ONLY={file.stem}`"
     if not file.exists():
-        return f"`make results ONLY={file.stem}` writes its table here. It has not been run at full size.\n"
+        return f"**Not run.** {command} writes its table here.\n"
     result = json.loads(file.read_bytes())
     rows, columns = (list(dict.fromkeys(cell[key] for cell in result["cells"])) for key in ("row", "column"))
 
     def figure(row: str, column: str) -> str:
         values = [cell["value"] for cell in result["cells"] if (cell["row"], cell["column"]) == (row, column)]
-        summaries = (format(summary(values), result["format"]) for summary in (fmean, min, max))
-        return "{} ({}–{})".format(*summaries) if values else ""
+        if not values:
+            return ""
+        form = result["format"] if isinstance(result["format"], str) else result["format"][column]
+        mean, least, most = (format(summary(values), form) for summary in (fmean, min, max))
+        return mean if least == most else f"{mean} ({least.rstrip('%')} to {most.rstrip('%')})"
 
     lines = [["", *columns], ["---"] * (len(columns) + 1), *([r, *(figure(r, c) for c in columns)] for r in rows)]
-    seeds, commits, devices = (", ".join(map(str, result[key])) for key in ("seeds", "commits", "devices"))
+    seeds = f"Means over seeds {', '.join(map(str, result['seeds']))}, with their range. " * bool(result["seeds"])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + (
-        f"\nEach cell is the mean over seeds {seeds}, with their range. `make results ONLY={file.stem}` made it at "
-        f"commit {commits}. It was started on {result['host']}, and evaluated on {devices}.\n"
+        f"\n{seeds}{command} took {result['cpu_minutes']:.0f} CPU minutes ({result['host']}), "
+        f"at commit {' and '.join(result['commits'])}.\n"
     )
 
 
@@ -127,35 +151,57 @@ def host() -> str:
     return named[1] if named else platform.processor() or platform.machine()
 
 
-def make(name: str, study: Study, commit: str) -> Path:
-    """A study that resumes may have run at several commits, so its folder lists them."""
-    recipe, log = importlib.import_module(f"results.{name}"), study.folder / "commits.txt"
-    commits = list(dict.fromkeys([*(log.read_text().split() if any(study.folder.glob("*/*")) else []), commit]))
+def commit() -> str:
+    """A table that an earlier result wrote into the manual does not make it dirty."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", *arguments], cwd=HERE.parent, capture_output=True, text=True).stdout.strip()
+
+    return (git("rev-parse", "--short", "HEAD") or "unknown") + "-dirty" * bool(git("status", "--short", *CODE))
+
+
+def make(name: str, study: Study) -> Path:
+    """A study that resumes may have run at several commits, so its folder lists each start with its CPU time."""
+    recipe, log = importlib.import_module(f"results.{name}"), study.folder / "starts.json"
+    starts = json.loads(log.read_bytes()) if log.exists() and any(study.folder.glob("*/*")) else []
+    starts.append({"commit": commit(), "seconds": 0})
     study.folder.mkdir(parents=True, exist_ok=True)
-    write_text(log, "\n".join(commits))
-    cells = [cell._asdict() for cell in recipe.cells(study)]
-    result = {"commits": commits, "host": host(), "devices": sorted(study.devices), "seeds": recipe.SEEDS}
-    result |= {"sha256": study.hashes, "format": recipe.FORMAT, "cells": cells}
-    file = (study.folder if study.trial else HERE) / f"{name}.json"
-    write_text(file, json.dumps(result, indent=1) + "\n")
+    write_text(log, json.dumps(starts))
+    began = sum(os.times()[:4])
+    try:
+        cells = [cell._asdict() for cell in recipe.cells(study)]
+    finally:
+        starts[-1]["seconds"] = sum(os.times()[:4]) - began
+        write_text(log, json.dumps(starts))
+    result = {
+        "commits": list(dict.fromkeys(start["commit"] for start in starts)),
+        "host": host(),
+        "devices": sorted(study.devices),
+        "torch": version("torch"),
+        "cpu_minutes": round(sum(start["seconds"] for start in starts) / 60, 1),
+        "seeds": recipe.SEEDS,
+        "sha256": study.hashes,
+        "format": recipe.FORMAT,
+    }
+    file, lines = (study.folder if study.trial else HERE) / f"{name}.json", ",\n  ".join(map(json.dumps, cells))
+    write_text(file, f'{json.dumps(result, indent=1)[:-2]},\n "cells": [\n  {lines}\n ]\n}}\n')  # a line for each cell
     return file
 
 
 def main(arguments: list[str] | None = None) -> None:
     names = sorted(file.stem for file in HERE.glob("*.py") if file.stem != "make")
     parser = argparse.ArgumentParser("python -m results.make", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    for_cpus = [name for name in names if not name.startswith(("paper_", "gpu"))]
+    parser.add_argument("--only", nargs="+", choices=names, default=for_cpus, help="by default, all that need no GPU")
     parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of local data sets")
     parser.add_argument("--trial", action="store_true", help="run at a tiny size, and publish nothing")
     parser.add_argument("--launcher", nargs="+", default=[], help="such as hydra/launcher=submitit_slurm")
     options = parser.parse_args(arguments)
     if others := [one for one in options.launcher if not one.lstrip("+").startswith("hydra")]:
         parser.error(f"{others[0]} is not an option of Hydra's launcher, and could change the result.")
-    git = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-    commit = subprocess.run(git, cwd=HERE, capture_output=True, text=True).stdout.strip() or "unknown"
     for name in options.only:
         folder = Path("runs", "results-trial" if options.trial else "results", name)
-        print(table(make(name, Study(folder, options.data.expanduser(), options.launcher, options.trial), commit)))
+        print(table(make(name, Study(folder, options.data.expanduser(), options.launcher, options.trial))))
         for page, text in {} if options.trial else stale_pages(HERE.parent).items():
             write_text(page, text)
 
