@@ -1,5 +1,6 @@
 """Finding what `checkpoint=` names, and reading and writing checkpoint files. docs/checkpoints.md gives the format."""
 
+import logging
 import pickle
 import re
 import shutil
@@ -12,8 +13,10 @@ from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.storage import atomic_write
 from ccdd.models.location import CONFIG, MERGED, Location
 
+log = logging.getLogger(__name__)
 FORMAT = 5
 FOLDER, LAST, PREVIOUS, BEST = "checkpoints", "last.ckpt", "previous.ckpt", "best.ckpt"
+COLLAPSED = "collapsed.txt"  # beside the checkpoints, while post-training's latest validation has found a collapse
 ZIP_FOLDER_FLAG = 0x10
 HUB_ID = re.compile(r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 OURS = "diffusion/"  # where a merged export has our own files
@@ -24,12 +27,15 @@ class DamagedCheckpoint(UserError):
 
 
 def find_checkpoint(location: str | Path) -> Path:
-    """A `.ckpt` file, or the last checkpoint of a run folder."""
+    """A `.ckpt` file, or the last checkpoint of a run folder, or its best if the last has collapsed."""
     path = Path(location).expanduser()
     require(path.exists(), f"There is no checkpoint at {path}. Give a run folder or a .ckpt file.")
     if path.is_file():
         return path
     folder = path / FOLDER if (path / FOLDER).is_dir() else path
+    if (folder / COLLAPSED).exists() and (folder / BEST).is_file():
+        log.warning(f"The last model of {path} has collapsed, so {folder / BEST} is used.")
+        return folder / BEST
     others = ", ".join(sorted(str(file) for file in folder.glob("*.ckpt")))
     fix = f"Name one of its files: {others}." if others else "Give the folder of a run that has saved one."
     require((folder / LAST).is_file(), f"{path} holds no {LAST}. {fix}")
