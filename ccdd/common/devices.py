@@ -16,8 +16,8 @@ from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.options import Precision
 
 log = logging.getLogger(__name__)
-# From either of these on, a CPU's run wins back the time of compiling. docs/results/speed.md has the measurements.
-COMPILE_STEPS, COMPILE_FLOPS = 10_000, 1e14
+# From either of these on, a CPU's run wins back the time of compiling.
+COMPILE_STEPS, COMPILE_FLOPS = 10_000, 1.5e13
 
 
 class Gpu(NamedTuple):

@@ -58,7 +58,7 @@ class RewardOptions:
     weights: list[float] | None = None  # one for each reward; null is 1
     group: int = 4  # samples for each prompt, which are judged against each other; batch_size counts samples
     kl: float = 0.0  # the pull towards the starting model
-    ordinary: float = 0.3  # the weight of the checkpoint's own loss on the same rows, which keeps its perplexity
+    ordinary: float = 0.3  # the weight of the checkpoint's own loss on each group's row, which keeps its perplexity
     critic_lr: float = 1e-3  # the critic's learning rate
     critic_head_start: int = 60  # steps in which only the critic learns
 

@@ -144,11 +144,9 @@ class Rewards(Wrapper):
             advantages = advantages * (self.critic is None or batch.step >= options.critic_head_start)
             policy, head_rows = self._policy_gradient(network, path, shared, advantages, batch)
             network.train(training)
-            # The loss of jumps would undo what the rewards teach them, and the bound reads no latent.
-            anchor = batch._replace(latents=None) if "jumps" in self.needs else batch
-            ordinary = self.method.loss(network, anchor, noise) if options.ordinary else Losses({})
+            ordinary = self._ordinary_loss(network, batch, noise) if options.ordinary else Losses({})
 
-        terms |= {name: term._replace(weight=term.weight * options.ordinary) for name, term in ordinary.terms.items()}
+        terms |= ordinary.terms
         # Devices exchange gradients in the last backward pass, so that one must reach every weight.
         weights = [*network.parameters(), *self.parameters(), *self.method.parameters()]
         every = torch.stack([weight.flatten()[0] for weight in weights if weight.requires_grad])
@@ -162,6 +160,20 @@ class Rewards(Wrapper):
         terms |= {name: Loss((values * sizes).sum().float(), 0.0, "real") for name, values in figures.items()}
         head_rows += ordinary.head_rows + int(prompts.scored.sum()) // 3  # each was also drawn, without a gradient
         return Losses(terms, head_rows, ordinary.routing, sum(passes))
+
+    def _ordinary_loss(self, network: Any, batch: CleanBatch, noise: Noise) -> Losses:
+        """The method's own loss on the first row of each group, which stands for the whole group."""
+        size, weight = self.options.group, self.options.ordinary
+        # The loss of jumps would undo what the rewards teach them, and the bound reads no latent.
+        batch = batch._replace(latents=None) if "jumps" in self.needs else batch
+        parts: list[Any] = [part[::size] if isinstance(part, Tensor) else part for part in batch]
+        rows = CleanBatch(*parts)._replace(step_rows=batch.step_rows // size, head_rows=None, host=None)
+        if (reencode := batch.reencode) is not None:  # it takes as many rows as the batch has
+            rows = rows._replace(reencode=lambda tokens: reencode(tokens.repeat_interleave(size, 0))[::size])
+        losses = self.method.loss(network, rows, replace(noise, index=noise.index[::size] // size))
+        terms = {name: Loss(size * value, weight * own, over) for name, (value, own, over) in losses.terms.items()}
+        routing = losses.routing and losses.routing._replace(load=size * losses.routing.load)
+        return losses._replace(terms=terms, routing=routing)
 
     @torch.no_grad()
     def _draw(self, network: Any, prompts: CleanBatch, noise: Noise) -> tuple[Tensor, Template, Tensor]:

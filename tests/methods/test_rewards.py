@@ -204,6 +204,17 @@ def test_a_group_shares_its_first_pass_and_one_without_an_advantage_is_not_follo
     torch.testing.assert_close(network.head.weight.grad, exact, rtol=1e-3, atol=1e-5)
 
 
+def test_the_ordinary_loss_of_one_row_stands_for_its_group():
+    network, method = random_backbone("mdlm").eval(), make_method(name="mdlm")
+    rewards = Rewards(method, network, Sampler(2, reveal="spread"), RewardOptions(["noted"], group=3, ordinary=0.5))
+    tokens = texts_of(3)[:12]
+    scored = torch.ones_like(tokens, dtype=torch.bool)
+    found = rewards.loss(network, CleanBatch(tokens, scored, step_rows=12), Noise(torch.arange(12), ()))
+    alone = method.loss(network, CleanBatch(tokens[::3], scored[::3], step_rows=4), Noise(torch.arange(4), ()))
+    assert found.terms["token_loss"].weight == 0.5
+    torch.testing.assert_close(found.terms["token_loss"].mean(36, 36), alone.terms["token_loss"].mean(12, 12))
+
+
 @pytest.mark.parametrize(
     "base",
     [
