@@ -35,8 +35,15 @@ def canonical(smiles: str) -> str | None:
 
 
 @cache
-def read_molecules(*files: Path) -> set[str | None]:
-    return {canonical(line) for file in files for line in file.read_text("utf-8-sig").splitlines()} - {None}
+def read_molecules(*files: Path) -> set[str]:
+    lines = (line for file in files for line in file.read_text("utf-8-sig").splitlines())
+    return set(filter(None, map(canonical, lines)))
+
+
+def draw(texts: list[str], picture: Path) -> None:
+    """The first 12 texts that are valid molecules."""
+    if shown := list(filter(canonical, texts))[:12]:
+        Draw.MolsToGridImage([Chem.MolFromSmiles(text) for text in shown], 6, (180, 140), shown).save(picture)
 
 
 def measure(model: Any, settings: Settings, seed: int = 0) -> tuple[dict[str, Any], list[str]]:
@@ -69,7 +76,7 @@ def main() -> None:
     parser.add_argument("--passes", type=int, help="by default, the checkpoint's own")
     parser.add_argument("--temperature", type=float, nargs="+", default=[None], help="likewise, or the best of several")
     parser.add_argument("--samples", type=int, default=Settings.samples)
-    parser.add_argument("--picture", default="molecules.png")
+    parser.add_argument("--picture", type=Path, default="molecules.png")
     options = parser.parse_args()
 
     settings = Settings(options.files, options.passes, options.temperature, options.samples)
@@ -77,8 +84,7 @@ def main() -> None:
     if len(options.temperature) > 1:
         print(f"The best temperature is {figures['temperature']}.")
     print(f"{figures['valid']:.1%} valid, {figures['known']:.1%} distinct and in the files")
-    if shown := valid[:12]:
-        Draw.MolsToGridImage([Chem.MolFromSmiles(text) for text in shown], 6, (180, 140), shown).save(options.picture)
+    draw(valid, options.picture)
 
 
 if __name__ == "__main__":

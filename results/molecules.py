@@ -1,17 +1,29 @@
 """The share of samples that are distinct molecules of QM9, in one and two passes, before and after post-training."""
 
 from collections.abc import Iterator
+from random import Random
 
+import ccdd
+from examples.molecules import draw, read_molecules
 from results.make import Cell, Study, listed, sweep
 
 SEEDS = [1, 2, 3]
 MODELS = {"mdit": "CCDD", "mdlm": "MDLM"}
 PASSES = {1: "1 pass", 2: "2 passes"}
 FORMAT = ".1%"
+LONGEST, HELD_OUT = 23, 4000
+
+
+def split(study: Study) -> list[str]:
+    """The training and validation text. They do not depend on how the user's files divide or order QM9."""
+    names = [f"qm9/{file.name}" for file in sorted((study.data / "qm9").glob("*.smi"))] or ["qm9/qm9.smi"]
+    molecules = sorted(smiles for smiles in read_molecules(*study.files(*names)) if len(smiles) <= LONGEST)
+    Random(0).shuffle(molecules)
+    return ["\n".join(part) + "\n" for part in (molecules[HELD_OUT:], molecules[:HELD_OUT])]
 
 
 def cells(study: Study) -> Iterator[Cell]:
-    train, valid = study.files("qm9/train.smi", "qm9/valid.smi")
+    train, valid = map(study.written, ("train.smi", "valid.smi"), split(study))
     data = [f"data.train={train}", f"data.valid={valid}"]
     bases = study.train("bases", "experiment=molecules", *data, f"model={sweep(MODELS)}", f"seed={sweep(SEEDS)}")
 
@@ -22,7 +34,7 @@ def cells(study: Study) -> Iterator[Cell]:
         tuned |= study.train("critic", *options, *(["rewards.critic_head_start=1"] if study.trial else []))
 
     scoring = ["plugins=[examples.molecules]", "task=molecules", f"task.files={listed([train, valid])}"]
-    scoring += ["task.temperature=[0,0.2,0.4,0.6,0.8,1]", f"task.samples={16 if study.trial else 1024}"]
+    scoring += ["task.temperature=[0,0.2,0.4,0.6,0.8,1]", f"task.samples={study.size(1024, 16)}"]
     for passes, column in PASSES.items():
         runs = bases | {folder: run for folder, run in tuned.items() if run["sampler"]["steps"] == passes}
         for found in study.evaluate(f"passes-{passes}", f"checkpoint={sweep(runs)}", f"task.passes={passes}", *scoring):
@@ -30,3 +42,5 @@ def cells(study: Study) -> Iterator[Cell]:
             row = MODELS[found["model"]] + (", post-trained" if folder in tuned else "")
             details = {key: found[key] for key in ("valid", "temperature", "step")}
             yield Cell(row, column, runs[folder]["seed"], found["known"], details)
+            if (row, passes, runs[folder]["seed"]) == ("CCDD, post-trained", 2, SEEDS[0]):
+                draw(ccdd.load(folder).generate(64, temperature=found["temperature"]), study.picture("molecules.png"))
