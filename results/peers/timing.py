@@ -1,0 +1,55 @@
+"""What every driver shares: the job that it is given, and how its work is timed."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+
+@dataclass(frozen=True)
+class Job:
+    work: str  # train, sample or generate; or export, which stores the model that our side then samples from
+    bf16: bool
+    batch: int
+    length: int
+    repeats: int
+    folder: str  # for the timings, and any other files
+    model: str = ""  # our name for it, or a hub id
+    vocab_size: int = 0
+    width: int = 0
+    depth: int = 0
+    heads: int = 0
+    steps: int = 0
+    guidance: float = 1.0
+    prompt: str = ""
+    compile: bool = False
+
+    @classmethod
+    def given(cls) -> "Job":
+        torch.manual_seed(0)
+        return cls(**json.loads(sys.argv[1]))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float32
+
+    def random_batch(self) -> dict[str, torch.Tensor]:
+        """The last id is the mask."""
+        tokens = torch.randint(self.vocab_size - 1, (self.batch, self.length))
+        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+
+    def time(self, work: Callable[[], object], warm_up: Callable[[], object] | None = None) -> None:
+        """Writes each repeat's seconds, and the peak memory while they ran. A first run, which compiles, is left out."""
+        (warm_up or work)()
+        Path("/proc/self/clear_refs").write_text("5")
+        seconds = []
+        for _ in range(self.repeats):
+            start = time.process_time()
+            work()
+            seconds.append(time.process_time() - start)
+        peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+        Path(self.folder, "timing.json").write_text(json.dumps({"seconds": seconds, "peak_bytes": peak}))
