@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ccdd.backbones.attend import attend
+from ccdd.backbones.kernels import attend
 from ccdd.diffusion.denoiser import Cache, Denoised, Inputs, Routing
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # (query, key, value, mask) → like the query

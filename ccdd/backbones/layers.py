@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ccdd.backbones.architecture import Architecture
-from ccdd.backbones.attend import attend
+from ccdd.backbones.kernels import attend
 from ccdd.backbones.blocks import BlockPattern
 from ccdd.diffusion.denoiser import Cache
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ccdd.backbones.base import Backbone
+from ccdd.backbones.kernels import fast_float32
 from ccdd.common.errors import require
 from ccdd.common.processes import shared_out
 from ccdd.common.storage import fingerprint
@@ -273,8 +274,12 @@ class Model:
             return fingerprint(*self.version, self.bf16, self.chat is not None)
         return fingerprint(self.weights_key, self.spec.method_state(), digest(self.spec.method.parameters()), self.bf16)
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Passes inside run at the model's precision."""
+        rounding = torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+        with fast_float32(self.device, self.spec.architecture.width), rounding:
+            yield
 
     @contextmanager
     def inference(self) -> Iterator[None]:

@@ -37,6 +37,10 @@ class Job:
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.bf16 else torch.float32
 
+    @property
+    def precision(self) -> str:
+        return "bf16-mixed" if self.bf16 else "32-true"
+
     def random_batch(self) -> dict[str, torch.Tensor]:
         """The last id is the mask."""
         tokens = torch.randint(self.vocab_size - 1, (self.batch, self.length))

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ccdd.backbones.attend import attend
+from ccdd.backbones.kernels import attend
 
 PADDED = (torch.arange(6) < torch.tensor([[6], [3]]))[:, None, None]
 

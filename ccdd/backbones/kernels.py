@@ -1,0 +1,45 @@
+"""Attention and matrix products, by the fastest kernels for the device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MOST_PLAIN_KEYS = 512  # plain products keep every score, and gain less as rows grow
+LEAST_WIDE = 256  # a narrower network does not win back the kernel that oneDNN builds for each new shape
+
+
+@contextmanager
+def fast_float32(device: torch.device, width: int) -> Iterator[None]:
+    """Has oneDNN take the float32 products on an AMD CPU, where MKL does not use AVX-512 and has half the speed.
+
+    torch calls oneDNN only for products that may be rounded to bf16. oneDNN rounds only with Intel's AMX, and a
+    product that needs every bit checks that it has not.
+    """
+    products: Any = torch.backends.mkldnn.matmul
+    before = products.fp32_precision
+    if device.type == "cpu" and width >= LEAST_WIDE and "AMD" in torch.cpu.get_capabilities().get("cpu_name", ""):
+        products.fp32_precision = "bf16"
+        exact = torch.full((128, 128), 1 + 2.0**-23)
+        if not torch.mm(exact, torch.eye(128), out=torch.empty(128, 128)).equal(exact):
+            products.fp32_precision = before
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+    """`F.scaled_dot_product_attention`, whose backward pass in bf16 on a CPU is several times slower than products."""
+    slow = query.requires_grad and query.device.type == "cpu" and query.dtype == torch.bfloat16
+    if not slow or key.shape[2] > MOST_PLAIN_KEYS:
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal)
+    scores = (query @ key.mT).float() * query.shape[-1] ** -0.5
+    if is_causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if mask is not None:  # finite, so that a row of padding alone gives no NaN
+        scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+    return scores.softmax(-1).to(value.dtype) @ value
