@@ -17,8 +17,7 @@ import torch
 from torch.testing import assert_close
 
 from ccdd.backbones.architecture import Architecture
-from ccdd.backbones.base import Backbone
-from ccdd.backbones.build import build_backbone
+from ccdd.backbones.base import Backbone, build_backbone
 from ccdd.backbones.verify import LENGTH, perturb, trial_inputs, verify_attention, verify_padding
 from ccdd.commands.config import read_settings
 from ccdd.commands.main import main
@@ -27,7 +26,7 @@ from ccdd.diffusion.denoiser import Cache, Denoised, Inputs
 from ccdd.diffusion.noise import Noise
 from ccdd.formats.checkpoint import find_checkpoint, read_checkpoint
 from ccdd.formats.loading import load
-from ccdd.models.weights import backbone_with
+from ccdd.models.networks import network_with
 from ccdd.training.rehearsal import is_read
 from ccdd.training.settings import train_settings
 
@@ -107,7 +106,7 @@ class BackboneContract:
 
     def test_it_comes_back_from_its_architecture_and_weights(self) -> None:
         network = self.network(dropout=0.2)
-        loaded = backbone_with(network.architecture, network.state_dict(), "its state dict").eval()
+        loaded = network_with(network.architecture, network.state_dict(), "its state dict").eval()
         rule = "All that is random must be in the state dict, and dropout must be off in evaluation."
         _assert_same(loaded(self.inputs()).hidden, network(self.inputs()).hidden, rule)
 

@@ -15,6 +15,7 @@ from ccdd.backbones.experts import Experts
 from ccdd.backbones.head import VocabularyHead, aligned
 from ccdd.backbones.latent_evidence import EvidenceHead, LatentReader
 from ccdd.backbones.layers import MLP_RATIO, AdaptiveNorm, ClockEmbedding, Context, rms_norm, rotary_tables, zero_linear
+from ccdd.common.registry import lookup
 from ccdd.diffusion.denoiser import Cache, Denoised, Inputs, Routing
 
 
@@ -178,3 +179,7 @@ class Backbone(nn.Module, ABC):
         if reading is not None:
             hidden = torch.cat([hidden, reading.evidence], -1)
         return Denoised(hidden, predicted, states, routing, None if self.memory_gain is None else streams.tokens)
+
+
+def build_backbone(architecture: Architecture) -> Backbone:
+    return lookup("backbone", architecture.kind)(architecture)

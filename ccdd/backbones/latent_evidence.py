@@ -41,7 +41,7 @@ def _probabilities(logits: Tensor) -> Tensor:
 
 
 class EvidenceHead(VocabularyHead):
-    """Implements `ccdd.methods.jumps.JumpingHead`. Its input is the network's state and then the latent's evidence.
+    """The head of a network that jumps. Its input is the network's state and then the latent's evidence.
 
     So it is still linear, which guidance relies on.
     """

@@ -28,7 +28,7 @@ _BUILT_IN: dict[Kind, dict[str, str]] = {
     "reward": dict.fromkeys(("critic", "puzzle", "answer"), "callbacks.rewards"),
     "backbone": {
         **{name: f"backbones.{name}" for name in ("dit", "mmdit", "moedit")},
-        **dict.fromkeys(("ar", "looped"), "backbones.baselines"),
+        **dict.fromkeys(("ar", "looped"), "backbones.dit"),
     },
     "objective": {
         "denoising": "methods.objective",

@@ -5,10 +5,12 @@ import logging
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 
+from ccdd.backbones.kernels import fast_float32
 from ccdd.common.devices import device_name, matmul_rate, peak_memory, seconds_for, uses_bf16
 from ccdd.common.errors import require
 from ccdd.common.options import validated
@@ -34,6 +36,27 @@ TRAIN_TOKENS, SAMPLE_TOKENS, STEPS = {"cpu": 1024, "cuda": 16_384}, {"cpu": 512,
 LONG_RUN = 1_000_000  # steps, for which `compile=auto` decides
 
 
+def training_step(trial: Trial, dense: bool = False) -> Callable[[], int]:
+    """Noise, both passes, clipping and AdamW. It returns its arithmetic. The baseline is neither compiled nor fused."""
+    module = trial.module
+    if dense:
+        module.denoiser = Dense(trial.network)  # type: ignore[assignment]
+        optimizer: Any = torch.optim.AdamW(module.parameters())
+    else:
+        optimizer = build_optimizer(module.recipe.optimizer, trial.network, trial.bf16, module.parameters())
+        module.choose_kernels(module.device, trial.bf16, LONG_RUN)
+
+    def step() -> int:
+        with fast_float32(module.device, module.spec.architecture.width):
+            trial.run()
+        clip_gradients(optimizer, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return trial.flops(trial.network, module.recipe.batch_size * module.spec.seq_len)
+
+    return step
+
+
 class _Bench:
     """One model, with random weights and tokens, which take as long as any others."""
 
@@ -57,29 +80,11 @@ class _Bench:
         return statistics.median(times[1:]), peak_memory(self.device)
 
     def train(self, dense: bool) -> Run:
-        """Whole steps: noise, both passes, clipping and AdamW. The baseline is neither compiled nor fused."""
         trial, steps = Trial(self.spec, self.recipe, self.device, self.bf16), STEPS[self.device.type]
-        module, tokens, flops = trial.module, self.recipe.batch_size * self.spec.seq_len, list[int]()
-        if dense:
-            optimizer: Any = torch.optim.AdamW(module.parameters())
-            module.denoiser = Dense(trial.network)  # type: ignore[assignment]
-        else:
-            optimizer = build_optimizer(self.recipe.optimizer, trial.network, self.bf16, module.parameters())
-            module.choose_kernels(self.device, self.bf16, LONG_RUN)
-
-        def work() -> None:
-            for _ in range(steps):
-                trial.run()
-                if dense:
-                    torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
-                else:
-                    clip_gradients(optimizer, 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-                flops.append(trial.flops(trial.network, tokens))
-
-        seconds, memory = self._timed(work)
-        found = {"tokens_per_s": steps * tokens / seconds, "peak_bytes": memory, "compiled": module.compiled}
+        step, flops = training_step(trial, dense), list[int]()
+        seconds, memory = self._timed(lambda: flops.extend(step() for _ in range(steps)))
+        tokens = self.recipe.batch_size * self.spec.seq_len
+        found = {"tokens_per_s": steps * tokens / seconds, "peak_bytes": memory, "compiled": trial.module.compiled}
         return found | {"flops_per_s": steps * statistics.mean(flops[steps:]) / seconds}
 
     def _sampling(self, dense: bool) -> tuple[Model, Sampler]:
@@ -108,14 +113,12 @@ class _Bench:
         (model, sampler), spec = self._sampling(dense=False), self.spec
         template = torch.full((self.sample_rows, spec.seq_len), spec.tokenizer.mask_id, device=self.device)
         noise = Noise(torch.arange(self.sample_rows, device=self.device), ("speed", self.job.seed))
+        asked = Template(template, spec.tokenizer.mask_id, sampler, model.denoiser.latent_dim)
 
         def rate(cached: bool) -> float:
             def work() -> None:
                 with model.inference():
-                    asked = Template(
-                        template, spec.tokenizer.mask_id, sampler, model.denoiser.latent_dim, cached=cached
-                    )
-                    deque(spec.method.sample(model.denoiser, asked, noise), 0)
+                    deque(spec.method.sample(model.denoiser, replace(asked, cached=cached), noise), 0)
 
             return template.numel() / self._timed(work)[0]
 
@@ -178,7 +181,8 @@ def _cells(run: Run, name: str) -> list[str]:
 @register("task", "speed")
 def evaluate(job: Job, settings: SpeedSettings) -> list[Run]:
     bf16 = uses_bf16(job.loading.precision, job.device)
-    peak, runs = matmul_rate(job.device, torch.bfloat16 if bf16 else torch.float32, cpu_size=2048), []
+    with fast_float32(job.device, 2048):
+        peak, runs = matmul_rate(job.device, torch.bfloat16 if bf16 else torch.float32, cpu_size=2048), []
     for entry, spec, config in _subjects(job, settings):
         log.info(f"Timing {entry['checkpoint']}")
         runs.append(entry | _Bench(job, settings, spec, config).run(peak))

@@ -20,8 +20,9 @@ from ccdd.methods.objective import Objective
 from ccdd.models.huggingface.families import Family
 from ccdd.models.location import Loading, Location
 from ccdd.models.model import Model
+from ccdd.models.networks import network_with
 from ccdd.models.spec import ModelSpec
-from ccdd.models.weights import backbone_with, load_strictly, read_tensors
+from ccdd.models.weights import load_strictly, read_tensors
 from ccdd.sampling.settings import Sampler
 
 MDLM_TOKENIZER = "openai-community/gpt2"  # its repository holds none
@@ -58,7 +59,7 @@ def _training_options(spec: ModelSpec) -> dict[str, Any]:
 def _converted(location: Location, spec: ModelSpec, weights: Path, step: int | None = None) -> Model:
     theirs = {key.removeprefix("backbone."): value for key, value in read_tensors(weights).items()}
     state = renamed(theirs, spec.architecture, location.name, timeless=location.kind == "mdlm")
-    backbone = backbone_with(spec.architecture, state, location.name)
+    backbone = network_with(spec.architecture, state, location.name)
     return Model(location.name, backbone, spec, config=_training_options(spec), step=step)
 
 

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 from torch import Tensor, nn
 
-from ccdd.backbones.pretrained import Base
+from ccdd.backbones.architecture import Base
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion import noise
 from ccdd.formats import custom_generate

@@ -6,8 +6,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from ccdd.backbones.architecture import Architecture
-from ccdd.backbones.pretrained import Base
+from ccdd.backbones.architecture import Architecture, Base
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.data.tokenizers.chat import Chat
 from ccdd.data.tokenizers.pretrained import load_transformers_tokenizer

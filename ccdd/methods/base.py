@@ -157,18 +157,6 @@ class Method(nn.Module, ABC):
         """What a sampler may spend on a row or a block, if that is known ahead. Sweeps pair models by it."""
         return None if self.causal or self.rule(sampler).adaptive else sampler.steps
 
-    def steps_for(self, wanted: int, length: int) -> int:
-        """The steps that it takes for a row of this length. A causal model takes one for each position."""
-        return length if self.causal else wanted
-
-    def require_gaps(self) -> None:
-        require(not self.causal, "A causal model cannot see past a gap. Give it a prompt instead.")
-
-    @property
-    def learns_prompts(self) -> bool:
-        """Whether training on plain text shows it clean text beside what it has yet to write."""
-        return self.causal or self.objective.p_prompt > 0
-
     def pass_length(self, length: int) -> int:
         """How many positions of a row of this length it writes together."""
         return 1 if self.causal else self.block_length or length

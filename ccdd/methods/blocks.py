@@ -7,7 +7,7 @@ blocks, so that leaves its expectation as it is.
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,6 @@ from ccdd.methods.base import Method, Wrapper
 from ccdd.methods.objective import Losses
 from ccdd.sampling.state import State, Template
 
-Network = TypeVar("Network", bound=Denoiser)
 NO_PROBES = (
     "A probe reads the states of a whole answer in one pass, and a block model's pass covers one block. "
     "Probe a model that was trained without block_length."
@@ -29,6 +28,8 @@ NO_PROBES = (
 
 
 class _GivenEarlierBlocks:
+    """The network as a loss is to call it on noised versions of `tokens` [B, L]."""
+
     def __init__(self, network: Denoiser, tokens: Tensor) -> None:
         self.network, self.tokens = network, tokens
 
@@ -39,13 +40,7 @@ class _GivenEarlierBlocks:
         return self.network(inputs._replace(clean=self.tokens))
 
 
-def given_earlier_blocks(network: Network, tokens: Tensor) -> Network:
-    """The network as a loss is to call it on noised versions of `tokens` [B, L]."""
-    return cast(Network, _GivenEarlierBlocks(network, tokens))
-
-
-@torch.no_grad()
-def _stored(network: Denoiser, tokens: Tensor, cache: Cache) -> Cache:
+def _past(network: Denoiser, tokens: Tensor, cache: Cache) -> Cache:
     """The cache, after it has been given what it lacks of the finished blocks `tokens` [B, P]."""
     if cache.length < tokens.shape[1]:
         clock = torch.zeros(len(tokens), device=tokens.device)
@@ -54,10 +49,7 @@ def _stored(network: Denoiser, tokens: Tensor, cache: Cache) -> Cache:
 
 
 def _recomputed(network: Denoiser, tokens: Tensor, rows: Tensor) -> Cache:
-    cache, clock = Cache(), torch.zeros(len(rows), device=rows.device)
-    if tokens.shape[1]:
-        network(Inputs(tokens[rows], None, clock, clock, cache=cache))
-    return cache.of_rows(torch.arange(len(rows), device=rows.device))
+    return _past(network, tokens[rows], Cache()).of_rows(torch.arange(len(rows), device=rows.device))
 
 
 class Blocks(Wrapper):
@@ -72,15 +64,15 @@ class Blocks(Wrapper):
             setattr(self, name, part)
 
     def loss(self, network: Trainable, batch: CleanBatch, noise: Noise) -> Losses:
-        return self.method.loss(given_earlier_blocks(network, batch.tokens), batch, noise)
+        return self.method.loss(_GivenEarlierBlocks(network, batch.tokens), batch, noise)
 
     def likelihood(self, network: Denoiser, batch: CleanBatch, noise: Noise) -> dict[str, Tensor]:
         assert batch.asked is not None
         batch = batch._replace(asked=batch.asked._replace(choose_masks=self.masks_to_score))
-        return self.method.likelihood(given_earlier_blocks(network, batch.tokens), batch, noise)
+        return self.method.likelihood(_GivenEarlierBlocks(network, batch.tokens), batch, noise)
 
     def predict_mask(self, network: Denoiser, tokens: Tensor, real: Tensor | None, cache: Cache | None) -> Tensor:
-        return super().predict_mask(given_earlier_blocks(network, tokens), tokens, real, cache)
+        return super().predict_mask(_GivenEarlierBlocks(network, tokens), tokens, real, cache)
 
     def require_probeable(self, name: str) -> None:
         raise UserError(NO_PROBES)
@@ -117,7 +109,8 @@ class Blocks(Wrapper):
                 continue
             before, spent = whole.tokens[:, :start], whole.nfe
             if template.cached and start:  # storing the earlier blocks takes a pass
-                past, spent = _stored(network, before, cache).of_rows, spent + working
+                with torch.no_grad():
+                    past, spent = _past(network, before, cache).of_rows, spent + working
             else:
                 past = partial(_recomputed, network, before)
             block = replace(template.of_block(whole.tokens, part), past=past)

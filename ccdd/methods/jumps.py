@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, replace
 from math import ceil, inf
-from typing import ClassVar, NamedTuple, Protocol, cast
+from typing import ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ccdd.backbones.architecture import Architecture
+from ccdd.backbones.latent_evidence import EvidenceHead
 from ccdd.common.errors import require
 from ccdd.common.registry import register
 from ccdd.diffusion.clean import CleanBatch
-from ccdd.diffusion.denoiser import Denoised, Denoiser, Inputs, Trainable, TrainableHead, places_of
+from ccdd.diffusion.denoiser import Denoised, Denoiser, Inputs, Trainable, places_of
 from ccdd.diffusion.noise import Noise
 from ccdd.methods.base import Mark
 from ccdd.methods.ccdd import CCDD
@@ -19,18 +20,6 @@ from ccdd.methods.objective import Corrupted, Loss, Losses, Objective, stratifie
 from ccdd.methods.revealing import RevealState
 from ccdd.sampling.passes import Passes
 from ccdd.sampling.state import Template
-
-
-class JumpingHead(TrainableHead, Protocol):
-    residual: Tensor
-
-    def amplitude(self, t: Tensor) -> Tensor: ...
-
-    def mean_latent(self, hidden: Tensor) -> Tensor: ...
-
-    def sharpened(self, hidden: Tensor, factor: Tensor) -> Tensor: ...
-
-    def mixture_divergence(self, hidden: Tensor, teachers: Tensor, shares: Tensor, weights: Tensor) -> Tensor: ...
 
 
 class Plan(NamedTuple):
@@ -63,7 +52,7 @@ class Estimate(NamedTuple):
         return self.base + self.spread * output.latents
 
 
-def estimate(head: JumpingHead, hidden: Tensor, inputs: Inputs) -> Estimate:
+def estimate(head: EvidenceHead, hidden: Tensor, inputs: Inputs) -> Estimate:
     """The Gaussian posterior around the predicted tokens' rows of the table. Without a residual it is their mean."""
     latents, amplitude = inputs.latents, head.amplitude(inputs.latent_clock)[:, None, None]
     assert latents is not None
@@ -151,7 +140,7 @@ class Jumps(CCDD):
     def loss(self, network: Trainable, batch: CleanBatch, noise: Noise) -> Losses:
         if batch.latents is None:  # every row is then plain masked diffusion, with other masks than those planned
             return super().loss(network, batch._replace(head_rows=None), noise)
-        options, head, plan = self.objective, cast(JumpingHead, network.head), self.plan(batch, noise)
+        options, head, plan = self.objective, cast(EvidenceHead, network.head), self.plan(batch, noise)
         corrupted, unit = plan.corrupted._replace(head_rows=batch.head_rows), batch.latents * network.latent_dim**-0.5
         amplitude = head.amplitude(plan.t)[:, None, None]
         latents = (amplitude * unit + noise.normal("latent", *unit.shape[1:])) * plan.present[..., None]
@@ -192,7 +181,7 @@ class Jumps(CCDD):
         return Losses(terms, head_rows, output.routing, passes=1 + 2 / 3 * len(jumping) / len(jumps))
 
     @torch.no_grad()
-    def _two_halves(self, network: Trainable, head: JumpingHead, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+    def _two_halves(self, network: Trainable, head: EvidenceHead, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         """The halves' head inputs [2, J, L, D], the first one's share [J], and their mean latent [J, L, d]."""
         options, latents, t, s = self.objective, inputs.latents, inputs.latent_clock, inputs.jump_clock
         assert latents is not None and s is not None
@@ -222,7 +211,7 @@ class Jumps(CCDD):
     def expected_latents(self, network: Denoiser, masks: Tensor, noise: Noise) -> Tensor:
         clock = masks.new_ones(len(masks)).double()
         hidden = network(Inputs(masks, None, clock, clock)).hidden
-        mean = cast(JumpingHead, network.head).mean_latent(hidden.flatten(0, 1))
+        mean = cast(EvidenceHead, network.head).mean_latent(hidden.flatten(0, 1))
         return mean.unflatten(0, masks.shape) * network.latent_dim**0.5
 
     def predict(self, network: Denoiser, state: RevealState, candidates: Tensor, noise: Noise) -> tuple[Tensor, Passes]:
@@ -232,7 +221,7 @@ class Jumps(CCDD):
         fresh = sampler.noise_scale * noise.normal("latent", candidates.shape[1], network.latent_dim)
         t, s = state.template.held(torch.ones_like(state.time)), torch.zeros_like(state.time)
         if (like := state.template.like) is not None:
-            amplitude = cast(JumpingHead, network.head).amplitude(t)[:, None, None]
+            amplitude = cast(EvidenceHead, network.head).amplitude(t)[:, None, None]
             fresh = fresh + amplitude * like * network.latent_dim**-0.5
         inputs = Inputs(state.tokens, fresh * candidates[..., None], state.clock, t, jump_clock=s)
         return self.guided(network, state, inputs, candidates, candidates.any(1))

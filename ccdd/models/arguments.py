@@ -2,19 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ccdd.common.errors import require
 from ccdd.common.options import MOST, validated
 from ccdd.common.registry import names
 from ccdd.data.messages import SHAPE, Message, read_message
-from ccdd.models.prompts import is_conversation
-from ccdd.models.spec import ModelSpec
 from ccdd.sampling.rules import rule_class
 from ccdd.sampling.settings import LATENT_OPTIONS, RULE_OPTIONS, Sampler
+
+if TYPE_CHECKING:
+    from ccdd.models.model import Model
 
 
 def require_whole(**arguments: Any) -> None:
@@ -50,6 +51,10 @@ def texts_of(values: Any, name: str) -> list[str]:
     return [text_of(value, f"{name}[{place}]") for place, value in enumerate(list_of(values, name))]
 
 
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], Mapping | Message)
+
+
 def prompts_of(prompt: Any, messages: Any = None) -> list[str | list[Message]]:
     """From one prompt or a list of them. Each is a text, or a list of messages."""
     require(prompt is None or messages is None, "prompt and messages exclude each other. Give one.")
@@ -72,19 +77,21 @@ def prompts_of(prompt: Any, messages: Any = None) -> list[str | list[Message]]:
     ]
 
 
-def sampler_of(spec: ModelSpec, options: dict[str, Any], warn: Callable[[str], None]) -> Sampler:
+def sampler_of(model: "Model", **options: Any) -> Sampler:
     """The model's own sampler, with the options that are not None."""
+    spec, warn = model.spec, model.warn
     chosen = {key: value for key, value in options.items() if value is not None}
     validated(Sampler, chosen)  # before any is read
     stored, own = asdict(spec.sampler), chosen.pop("reveal_options", {})
     same_rule = chosen.get("reveal", stored["reveal"]) == stored["reveal"]
     own = (stored["reveal_options"] if same_rule else {}) | own
     sampler = validated(Sampler, stored | chosen | {"reveal_options": own})
-    sampler = replace(sampler, steps=spec.method.steps_for(sampler.steps, spec.seq_len))
+    if spec.method.causal:  # it takes a step for each position
+        sampler = replace(sampler, steps=spec.seq_len)
     rule = rule_class(sampler.reveal)
     if sampler.time_grid != spec.sampler.time_grid:
         sampler.require_grid_read(rule.pace)
-    unread = LATENT_OPTIONS - {"guidance", *spec.method.latent_options}  # `Model.sampler` speaks of guidance
+    unread = LATENT_OPTIONS - {"guidance", *spec.method.latent_options}
     for name in sorted(unread | ({"time_grid", "start_time"} if spec.method.exact else set())):
         if getattr(sampler, name) != stored[name]:
             warn(f"{name} changes nothing, since this {spec.name} model does not read it.")
@@ -105,4 +112,8 @@ def sampler_of(spec: ModelSpec, options: dict[str, Any], warn: Callable[[str], N
     followed = spec.method.rule(sampler)  # refuses a rule that this model cannot follow
     if followed.adaptive and not rule_class(spec.sampler.reveal).adaptive and "steps" not in chosen:
         sampler = replace(sampler, steps=spec.seq_len)  # the checkpoint's steps are not meant as a limit
+    if sampler.guidance != 1 and not spec.is_joint:
+        warn(f"{model.path} has no latent, so guidance changes nothing.")
+    elif sampler.guidance != 1 and spec.never_dropped_latent:
+        warn(f"{model.path} was trained with p_drop=0, so guidance other than 1 uses an untrained branch.")
     return sampler

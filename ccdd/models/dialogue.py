@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ccdd.data.messages import Message
-from ccdd.models.model import NEW_TOKENS, Model
-from ccdd.models.prompts import reply_canvas, takes_turns
+from ccdd.models.model import Model
+from ccdd.models.prompts import NEW_TOKENS, reply_canvas, takes_turns
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class Dialogue:
         self.model, self.new_tokens, self.seed, self.options = model, new_tokens, seed, options
         self.opening = [Message("system", system)] if system else []
         self.turns: list[Message] = []
-        self.remembers = takes_turns(model.spec, model.chat)
+        self.remembers = takes_turns(model)
         if not self.remembers:
             log.info(f"{model.path} knows no turns, so each message is a prompt of its own.")
         elif model.chat is None:
@@ -30,20 +30,16 @@ class Dialogue:
     def reset(self) -> None:
         self.turns = []
 
-    def _room(self, turns: list[Message]) -> int:
-        spec = self.model.spec
-        return spec.seq_len - len(reply_canvas(spec, self.model.chat, self.opening + turns).tokens)
-
     def reply(self, message: str) -> Iterator[str]:
         """The reply so far, as `stream` gives it. The exchange is kept only once the reply is whole."""
-        spec, turns = self.model.spec, [*self.turns, Message("user", message)]
+        model, spec, turns = self.model, self.model.spec, [*self.turns, Message("user", message)]
         wanted = min(self.new_tokens or min(NEW_TOKENS, spec.seq_len // 4), spec.seq_len // 2)
-        while (room := self._room(turns)) < wanted and len(turns) > 1:
+        while (room := spec.seq_len - len(reply_canvas(model, self.opening + turns).tokens)) < wanted and turns[1:]:
             turns = turns[2:]
-            self.model.warn(f"The window of {spec.seq_len} tokens is full, so the oldest turns are left out.")
+            model.warn(f"The window of {spec.seq_len} tokens is full, so the oldest turns are left out.")
         new_tokens = min(self.new_tokens, max(room, 1)) if self.new_tokens and spec.variable_length else self.new_tokens
         text = ""
-        for text in self.model.stream(self.opening + turns, new_tokens=new_tokens, seed=self.seed, **self.options):
+        for text in model.stream(self.opening + turns, new_tokens=new_tokens, seed=self.seed, **self.options):
             yield text
         self.seed += 1
         if self.remembers:

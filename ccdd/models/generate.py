@@ -1,6 +1,6 @@
 """Runs the loop over batches of canvases, and over further windows where a canvas is longer than one."""
 
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -66,28 +66,6 @@ class Observer:
         return None
 
 
-class _Wanted(Set[int]):
-    """The layers that any observer wants from the next pass."""
-
-    def __init__(self, observers: Sequence[Observer]) -> None:
-        self.observers = observers
-
-    def __contains__(self, layer: object) -> bool:
-        return any(layer in observer.layers for observer in self.observers)
-
-    def __iter__(self) -> Iterator[int]:
-        return iter({layer for observer in self.observers for layer in observer.layers})
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-
-def window_starts(length: int, window: int) -> range:
-    """Each further window keeps the second half of the one before as its prompt."""
-    stride = (window + 1) // 2
-    return range(0, max(length - window, 0) + stride, stride)
-
-
 def padded(rows: Sequence[Sequence[int]], filler: int, device: torch.device) -> tuple[Tensor, Tensor | None]:
     """Tokens [B, L] with the padding last, and an attention mask if there is any."""
     length = max(map(len, rows))
@@ -105,7 +83,8 @@ class SampleBatch:
     ) -> None:
         self.spec, self.numbered = spec, numbered
         self.window = longest if spec.variable_length else spec.seq_len
-        self.starts = window_starts(longest, self.window)
+        stride = (self.window + 1) // 2  # each further window keeps the second half of the one before as its prompt
+        self.starts = range(0, max(longest - self.window, 0) + stride, stride)
         filled = 0 if spec.variable_length else self.starts[-1] + self.window
         rows = [canvas.tokens + [spec.tokenizer.mask_id] * (filled - len(canvas.tokens)) for _, canvas in numbered]
         self.tokens, self.real = padded(rows, spec.tokenizer.pad_id, device)
@@ -171,6 +150,7 @@ class SampleBatch:
             tokens, spent = self.tokens[:, part].clone(), self.nfe
             for observer in observers:
                 observer.begin(self.index, (tokens == tokenizer.mask_id) & self.asked[:, part])
+            layers = {layer for observer in observers for layer in observer.layers}
             asked = Template(
                 tokens,
                 tokenizer.mask_id,
@@ -180,7 +160,7 @@ class SampleBatch:
                 ends=tokenizer.ends,
                 stop_at_end=self.stops_at_end,
                 wanted=self._wanted()[:, part] if start else self.asked[:, part],
-                layers=_Wanted(observers),
+                layers=layers,
                 stopped=self.stopped,
                 direction=direction,
                 like=None if like is None else like[:, part],
@@ -197,6 +177,8 @@ class SampleBatch:
                 for observer in observers:
                     if (hopeless := observer.see(step)) is not None:
                         self.stopped[hopeless] = True
+                layers.clear()  # in place, since the template holds it
+                layers.update(*(observer.layers for observer in observers))
                 yield step
 
     def samples(self) -> Iterator[Sample]:

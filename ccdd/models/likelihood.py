@@ -113,10 +113,6 @@ class Likelihoods(nn.Module):
         self.metrics = {name: NatsPerToken() for name in names}
         self.registered = nn.ModuleDict(self.metrics)  # so that they follow this module to its device
 
-    def _estimate(self, name: str, model: Denoiser, clean: CleanBatch, quantile: Tensor, noise: Noise) -> Tensor:
-        asked = LikelihoodRequest(quantile, name, self.settings.p_r, self.settings.t_min)
-        return self.spec.method.likelihood(model, clean._replace(asked=asked), noise)[name]
-
     @torch.no_grad()
     def update(self, model: Denoiser, batch: Batch) -> None:
         draws = self.spec.method.likelihood_draws(self.settings.draws)
@@ -134,7 +130,10 @@ class Likelihoods(nn.Module):
                 ends = self.spec.tokenizer.ends if self.spec.fills_rows else ()
                 nats = [nats_in_passes(self.spec.method, model, clean, sampler, noise, draws, ends)]
             else:
-                nats = [self._estimate(name, model, clean, (i + offset) / draws, noise.fork(i)) for i in range(draws)]
+                nats = []
+                for draw in range(draws):
+                    asked = LikelihoodRequest((draw + offset) / draws, name, self.settings.p_r, self.settings.t_min)
+                    nats.append(self.spec.method.likelihood(model, clean._replace(asked=asked), noise.fork(draw))[name])
             metric.update(torch.stack(nats).mean(0), counted_tokens(rows, self.spec), batch.text_bytes, group)
 
     def finish(self) -> dict[str, float]:

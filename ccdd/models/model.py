@@ -17,23 +17,20 @@ from ccdd.backbones.kernels import fast_float32
 from ccdd.common.errors import require
 from ccdd.common.processes import shared_out
 from ccdd.common.storage import fingerprint
-from ccdd.data.messages import Message
 from ccdd.data.tokenizers.chat import Chat
 from ccdd.diffusion.denoiser import Denoiser
 from ccdd.encoders.base import Encoder, digest, standardise
 from ccdd.encoders.build import restore_encoder
-from ccdd.models import steering
-from ccdd.models.arguments import list_of, prompts_of, require_positive, require_whole, sampler_of, text_of, texts_of
+from ccdd.models import prompts, steering
+from ccdd.models.arguments import list_of, require_positive, require_whole, sampler_of, text_of, texts_of
 from ccdd.models.generate import Observer, Sample, SampleBatch, batches
-from ccdd.models.prompts import Messages, Prompts, chat_canvas, puzzle_canvases, reply_canvas
+from ccdd.models.prompts import Messages, Prompts
 from ccdd.models.scoring import summed_nats, text_parts, token_states
 from ccdd.models.spec import ModelSpec
-from ccdd.puzzles.spelling import Spelling
 from ccdd.sampling.canvas import Canvas
 from ccdd.sampling.settings import Sampler
 
 log = logging.getLogger(__name__)
-NEW_TOKENS = 128  # what an outside model writes, unless it is told
 CPU_BATCH_TOKENS = 2048  # for each thread. A larger batch is slower: its states outgrow the cache and the heap.
 CPU = torch.device("cpu")
 
@@ -61,6 +58,9 @@ class Model:
     data_key: str | None = None  # a hash of its training tokens, which only a checkpoint has
     version: tuple[Any, ...] = ()  # of an outside model's files, and how they were quantized
     encoder_name: str | None = None  # where its encoder is now, if it has moved
+
+    sampler = sampler_of
+    canvases, prompt_canvas, with_room = prompts.canvases, prompts.prompt_canvas, prompts.with_room
 
     def __post_init__(self) -> None:
         self._warned: set[str] = set()
@@ -297,72 +297,6 @@ class Model:
         if message not in self._warned:
             self._warned.add(message)
             log.warning(message)
-
-    def sampler(self, **options: Any) -> Sampler:
-        """The checkpoint's sampler, with the options that are not None."""
-        sampler = sampler_of(self.spec, options, self.warn)
-        if sampler.guidance != 1 and not self.spec.is_joint:
-            self.warn(f"{self.path} has no latent, so guidance changes nothing.")
-        elif sampler.guidance != 1 and self.spec.never_dropped_latent:
-            self.warn(f"{self.path} was trained with p_drop=0, so guidance other than 1 uses an untrained branch.")
-        return sampler
-
-    def prompt_canvas(self, prompt: str, messages: Sequence[Message] = (), reply: str = "") -> Canvas:
-        """A prompt, with no room for its answer yet. A chat model gets `messages`, or the prompt as the user's turn."""
-        if isinstance(self.spec.tokenizer, Spelling):
-            return puzzle_canvases(self.spec.tokenizer, [prompt])[0]
-        if self.chat is None or not (prompt or messages or self.spec.layout == "chat"):
-            return Canvas.from_prompt(prompt, self.spec.tokenizer, self.spec.layout)
-        return chat_canvas(self.chat, messages or [Message("user", prompt)], reply, shown=f"{prompt}\n")
-
-    def with_room(self, prompt: Canvas, new_tokens: int | None = None, length: int | None = None) -> Canvas:
-        """By default our models fill their window, and an outside one writes `NEW_TOKENS` if they fit."""
-        spec, count = self.spec, len(prompt.tokens)
-        usual = min(count + NEW_TOKENS, spec.seq_len) if spec.variable_length else spec.seq_len
-        length = count + new_tokens if new_tokens else length or usual
-        canvas = prompt.extended(length, spec.seq_len, spec.tokenizer.mask_id)
-        require(
-            length <= spec.seq_len or not spec.variable_length,
-            f"The prompt takes {count} tokens and its answer {length - count}, but {self.path} reads only "
-            f"{spec.seq_len}. Ask for fewer.",
-        )
-        return canvas
-
-    def canvases(
-        self,
-        num_samples: int,
-        prompt: Prompts | None = None,
-        template: str | None = None,
-        length: int | None = None,
-        new_tokens: int | None = None,
-        messages: Messages | Sequence[Messages] | None = None,
-    ) -> list[Canvas]:
-        """`num_samples` for each prompt. The arguments are those of `generate`."""
-        spec = self.spec
-        lengths = {name: value for name, value in (("length", length), ("new_tokens", new_tokens)) if value is not None}
-        require_positive(num_samples=num_samples, **lengths)
-        require(len(lengths) < 2, "length and new_tokens exclude each other. Give one.")
-        if template is not None:
-            others = prompt is not None or messages is not None or lengths
-            require(not others, "A template fixes the text and its length. Drop the others.")
-            spec.method.require_gaps()
-            require(
-                not isinstance(spec.tokenizer, Spelling),
-                "A model with data.spelling=fixed takes no template. Give it a problem as its prompt.",
-            )
-            kinds = [Canvas.from_template(text_of(template, "template"), spec.tokenizer, spec.seq_len)]
-            if not spec.method.sees_later_text and spec.tokenizer.mask_id in kinds[0].tokens[: kinds[0].given_end]:
-                self.warn(f"{self.path} fills a gap block by block, without seeing the text in later blocks.")
-        else:
-            openings = (
-                self.prompt_canvas(one) if isinstance(one, str) else reply_canvas(self.spec, self.chat, one)
-                for one in prompts_of(prompt, messages)
-            )
-            kinds = [self.with_room(opening, new_tokens, length) for opening in openings]
-        unprepared = spec.layout in ("packed", "rows") and not spec.method.learns_prompts
-        if unprepared and any(canvas.given for canvas in kinds):
-            self.warn(f"{self.path} was trained with p_prompt=0, so it has not seen clean text beside full noise.")
-        return [canvas for canvas in kinds for _ in range(num_samples)]
 
     def sample(
         self,

@@ -1,26 +1,26 @@
 """The networks that can be trained: our own backbones, and transformers models."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ccdd.backbones.architecture import Architecture
-from ccdd.backbones.base import Backbone
-from ccdd.backbones.build import build_backbone
+from ccdd.backbones.base import Backbone, build_backbone
 from ccdd.models.huggingface.backbone import TransformersBackbone
 from ccdd.models.huggingface.blocks import TransformersBlockBackbone
-from ccdd.models.weights import backbone_with, load_strictly
+from ccdd.models.weights import load_strictly
 
 Network = Backbone | TransformersBackbone
 
 
-def _transformers_backbone(architecture: Architecture) -> TransformersBackbone:
-    return TransformersBlockBackbone(architecture) if architecture.block_length else TransformersBackbone(architecture)
-
-
 def build_network(architecture: Architecture) -> Network:
-    return build_backbone(architecture) if architecture.base is None else _transformers_backbone(architecture)
+    if architecture.base is None:
+        return build_backbone(architecture)
+    return TransformersBlockBackbone(architecture) if architecture.block_length else TransformersBackbone(architecture)
 
 
 def parameter_count(module: nn.Module) -> int:
@@ -31,12 +31,22 @@ def parameter_count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters()) - sum(weight.numel() for weight in copies)
 
 
-def network_with(architecture: Architecture, state: Mapping[str, Tensor], name: str, bf16: bool) -> Network:
-    """The caller's random numbers are left alone."""
-    if architecture.base is None:
-        return backbone_with(architecture, state, name)
-    with torch.random.fork_rng(devices=[]):
-        network = _transformers_backbone(architecture)
-    load_strictly(network, state, name, assign=False)  # assigning would untie the head from the embedding
-    network.use_precision(bf16)
+class _Uninitialised(TorchFunctionMode):
+    """Skips `torch.nn.init` on parameters. Buffers are made as usual, since a state dict need not hold them."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(function, "__module__", None) == "torch.nn.init" and isinstance(kwargs.get("tensor"), nn.Parameter):
+            return kwargs["tensor"]
+        return function(*args, **kwargs)
+
+
+def network_with(architecture: Architecture, state: Mapping[str, Tensor], name: str, bf16: bool = False) -> Network:
+    """Our own backbones take the tensors as they are, so a mapped file is not copied. No random number is used up."""
+    is_ours = architecture.base is None
+    with torch.random.fork_rng(devices=[]), _Uninitialised() if is_ours else nullcontext():
+        network = build_network(architecture)
+    load_strictly(network, state, name, assign=is_ours)  # assigning would untie a base's head from its embedding
+    if isinstance(network, TransformersBackbone):
+        network.use_precision(bf16)
     return network

@@ -55,32 +55,21 @@ def continuation_nats(
     """
     method = model.spec.method
     require("ppl_bound" in method.figures, f"{model.path} has no bound on its tokens alone, so it cannot score them.")
-    # A model without a clock has only one way to mask a single token.
-    counts = [method.likelihood_draws(draws) if model.spec.reads_clocks or len(one.wanted) != 1 else 1 for one in items]
+    has_clock = model.spec.architecture.cond_dim > 0  # without one, there is only one way to mask a single token
+    counts = [method.likelihood_draws(draws) if has_clock or len(one.wanted) != 1 else 1 for one in items]
     numbers = [number for number, count in enumerate(counts) for _ in range(count)]
-    turns, totals = [turn for count in counts for turn in range(count)], [0.0] * len(items)
+    totals = [0.0] * len(items)
     keys = [derive_seed(*(item.context if paired else [place])) >> 20 for place, item in enumerate(items)]
+    jobs = [(keys[number], turn, count) for number, count in enumerate(counts) for turn in range(count)]
 
     def score(places: list[int]) -> list[tuple[int, float]]:
         rows = [numbers[place] for place in places]
-        key, turn, count = (
-            torch.tensor(values, device=model.device)
-            for values in (
-                [keys[row] for row in rows],
-                [turns[place] for place in places],
-                [counts[row] for row in rows],
-            )
-        )
+        key, turn, count = torch.tensor([jobs[place] for place in places], device=model.device).unbind(1)
         offset = Noise(key, ("continuation", seed)).uniform("level", dtype=torch.float64)
+        clean = as_clean(model, [items[row] for row in rows])._replace(asked=LikelihoodRequest((turn + offset) / count))
         with model.autocast():
-            clean, noise = as_clean(model, [items[row] for row in rows]), Noise(key + turn, ("continuation", seed))
-            nats = (
-                method.likelihood(
-                    model.denoiser, clean._replace(asked=LikelihoodRequest((turn + offset) / count)), noise
-                )["ppl_bound"]
-                / count
-            )
-        return list(zip(rows, nats.tolist(), strict=True))
+            nats = method.likelihood(model.denoiser, clean, Noise(key + turn, ("continuation", seed)))["ppl_bound"]
+        return list(zip(rows, (nats / count).tolist(), strict=True))
 
     for part in shared_out(score, batches_by_length(items, numbers, batch_size, "Scoring")):
         for row, value in part:

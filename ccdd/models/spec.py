@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ccdd.backbones.architecture import Architecture
-from ccdd.backbones.pretrained import Base
+from ccdd.backbones.architecture import Architecture, Base
 from ccdd.common.registry import Kind, lookup, name_of
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.settings import LatentMasking
@@ -66,11 +65,6 @@ class ModelSpec:
     def needs_examples(self) -> bool:
         """Whether it must be shown a task's format in its prompt, as it was not trained on our spelling of it."""
         return self.layout == "open"
-
-    @property
-    def reads_clocks(self) -> bool:
-        """Whether its prediction depends on the noise level that it is told, beside the tokens that it sees."""
-        return self.architecture.cond_dim > 0
 
     @property
     def is_joint(self) -> bool:

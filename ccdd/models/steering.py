@@ -148,7 +148,7 @@ def plan(
 
 def _with_negative(model: "Model", canvas: Canvas, text: str) -> Canvas:
     turn = [Message("user", text)]
-    other = reply_canvas(model.spec, model.chat, turn) if canvas.is_reply else model.prompt_canvas(text)
+    other = reply_canvas(model, turn) if canvas.is_reply else model.prompt_canvas(text)
     count, window = other.given_end, model.spec.seq_len
     require(count < window, f"negative_prompt takes {count} tokens, and the window has {window}. Shorten it.")
     return replace(canvas, negative=replace(other, tokens=other.tokens[:count] + canvas.tokens[canvas.given_end :]))

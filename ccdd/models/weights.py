@@ -1,17 +1,12 @@
 """Strict loading: every weight of a network comes from the file, and every weight of the file is used."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from ccdd.backbones.architecture import Architecture
-from ccdd.backbones.base import Backbone
-from ccdd.backbones.build import build_backbone
 from ccdd.common.errors import UserError, first_line, require
 
 
@@ -54,21 +49,3 @@ def load_strictly(network: nn.Module, state: Mapping[str, Tensor], name: str, as
     wrong = {key: pair for key, pair in shapes.items() if pair[0] != pair[1]}
     refuse_misfits(name, wanted.keys() - state.keys(), state.keys() - wanted.keys(), wrong)
     network.load_state_dict({key: value.to(wanted[key].dtype) for key, value in state.items()}, assign=assign)
-
-
-class _Uninitialised(TorchFunctionMode):
-    """Skips `torch.nn.init` on parameters. Buffers are made as usual, since a state dict need not hold them."""
-
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(function, "__module__", None) == "torch.nn.init" and isinstance(kwargs.get("tensor"), nn.Parameter):
-            return kwargs["tensor"]
-        return function(*args, **kwargs)
-
-
-def backbone_with(architecture: Architecture, state: Mapping[str, Tensor], name: str) -> Backbone:
-    """Takes the tensors as they are, so a mapped file is not copied. The caller's random numbers are left alone."""
-    with torch.random.fork_rng(devices=[]), _Uninitialised():
-        backbone = build_backbone(architecture)
-    load_strictly(backbone, state, name)
-    return backbone

@@ -14,20 +14,6 @@ from ccdd.sampling.settings import Sampler
 DREAM_END = 1e-3  # where Dream's times stop
 
 
-def _confidence(probabilities: Tensor, drawn: Tensor) -> Tensor:
-    return drawn
-
-
-def _margin(probabilities: Tensor, drawn: Tensor) -> Tensor:
-    best, second = probabilities.topk(2).values.unbind(1)
-    return best - second
-
-
-def _negative_entropy(probabilities: Tensor, drawn: Tensor) -> Tensor:
-    # torch's xlogy is not vectorised on a CPU.
-    return probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log_().mul_(probabilities).sum(1)
-
-
 @register("reveal", "ancestral")
 class Ancestral(RevealRule):
     """The reverse process."""
@@ -81,17 +67,22 @@ class Spread(RevealRule):
 
 @register("reveal", "confidence")
 class Confidence(RankedRule):
-    score = staticmethod(_confidence)
+    def score(self, probabilities: Tensor, drawn: Tensor) -> Tensor:
+        return drawn
 
 
 @register("reveal", "margin")
 class Margin(RankedRule):
-    score = staticmethod(_margin)
+    def score(self, probabilities: Tensor, drawn: Tensor) -> Tensor:
+        best, second = probabilities.topk(2).values.unbind(1)
+        return best - second
 
 
 @register("reveal", "entropy")
 class Entropy(RankedRule):
-    score = staticmethod(_negative_entropy)
+    def score(self, probabilities: Tensor, drawn: Tensor) -> Tensor:
+        """The negative entropy. torch's xlogy is not vectorised on a CPU."""
+        return probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log_().mul_(probabilities).sum(1)
 
 
 @register("reveal", "block")
@@ -119,22 +110,20 @@ class Adaptive(RankedRule):
 
 
 @register("reveal", "threshold")
-class Threshold(Adaptive):
+class Threshold(Adaptive, Confidence):
     """Fast-dLLM's rule: every drawn token whose probability reaches `threshold`."""
 
     options = ("threshold",)
-    score = staticmethod(_confidence)
 
     def sure(self, masked: Tensor, scores: Tensor) -> Tensor:
         return (masked & (scores >= self.sampler.threshold)).sum(1)
 
 
 @register("reveal", "entropy_bound")
-class EntropyBound(Adaptive):
+class EntropyBound(Adaptive, Entropy):
     """The most positions, by rising entropy, whose entropies without the largest sum to at most `entropy_bound`."""
 
     options = ("entropy_bound",)
-    score = staticmethod(_negative_entropy)
 
     def sure(self, masked: Tensor, scores: Tensor) -> Tensor:
         entropies = (-scores).masked_fill(~masked, torch.inf).sort(1).values
@@ -159,11 +148,10 @@ class LLaDA(Block):
 
 
 @register("reveal", "dream")
-class Dream(RankedRule):
+class Dream(Entropy):
     """The share 1 − s/t of the remaining masks, rounded down. It is Dream's float32 that decides a close count."""
 
     pace = "even"
-    score = staticmethod(_negative_entropy)
     scores_after_temperature = True
 
     def count(self, move: RevealStep) -> Tensor:
@@ -173,13 +161,13 @@ class Dream(RankedRule):
 
 
 @register("reveal", "dream_confidence")
-class DreamConfidence(Dream):
-    score = staticmethod(_confidence)
+class DreamConfidence(Confidence, Dream):
+    pass
 
 
 @register("reveal", "dream_margin")
-class DreamMargin(Dream):
-    score = staticmethod(_margin)
+class DreamMargin(Margin, Dream):
+    pass
 
 
 @register("reveal", "dream_random")

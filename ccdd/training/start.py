@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ccdd.backbones.architecture import Ability, Architecture
+from ccdd.backbones.architecture import Ability, Architecture, Base, Lora
 from ccdd.backbones.base import Backbone
 from ccdd.backbones.latent_evidence import EvidenceHead
-from ccdd.backbones.pretrained import Base, Lora
 from ccdd.common.errors import require
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.encoders.base import Encoder, LookupEncoder

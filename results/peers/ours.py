@@ -6,6 +6,7 @@ import torch
 
 import ccdd
 from ccdd.commands.main import keep_freed_memory
+from ccdd.models.model import Model
 from ccdd.models.spec import ModelSpec
 from results.peers.timing import Job
 
@@ -39,7 +40,7 @@ def export(job: Job) -> None:
     from ccdd.models.networks import build_network
 
     spec = untrained(job)
-    write_export(ccdd.Model(job.model, build_network(spec.architecture), spec), Path(job.folder))
+    write_export(Model(job.model, build_network(spec.architecture), spec), Path(job.folder))
 
 
 def sample(job: Job) -> None:

@@ -13,11 +13,11 @@ import torch
 @dataclass(frozen=True)
 class Job:
     work: str  # train, sample or generate; or export, which stores the model that our side then samples from
-    bf16: bool
-    batch: int
-    length: int
-    repeats: int
-    folder: str  # for the timings, and any other files
+    folder: str  # for the timings and the export
+    bf16: bool = False
+    batch: int = 1
+    length: int = 0
+    repeats: int = 2
     model: str = ""  # our name for it, or a hub id
     vocab_size: int = 0
     width: int = 0
@@ -47,7 +47,7 @@ class Job:
         return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
     def time(self, work: Callable[[], object], warm_up: Callable[[], object] | None = None) -> None:
-        """Writes each repeat's seconds, and the peak memory while they ran. A first run, which compiles, is left out."""
+        """Writes each repeat's CPU time, and their peak memory. A first run, which compiles, is left out."""
         (warm_up or work)()
         Path("/proc/self/clear_refs").write_text("5")
         seconds = []

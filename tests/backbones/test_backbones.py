@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ccdd import Inputs, Objective
 from ccdd.backbones.architecture import Architecture, matched_depth
-from ccdd.backbones.build import build_backbone
+from ccdd.backbones.base import build_backbone
 from ccdd.backbones.layers import Context, rotary_tables, rotate
 from ccdd.commands.config import read_settings
 from ccdd.diffusion.clean import CleanBatch

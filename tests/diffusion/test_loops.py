@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ccdd import Objective
-from ccdd.backbones.build import build_backbone
+from ccdd.backbones.base import build_backbone
 from ccdd.diffusion.noise import Noise
 from ccdd.methods.looped import LoopOptions
 from tests.support.models import loss_of, make_method, random_backbone, source_batch

@@ -5,8 +5,7 @@ import re
 import pytest
 
 import ccdd
-from ccdd.backbones.baselines import Autoregressive
-from ccdd.backbones.dit import DiT
+from ccdd.backbones.dit import Autoregressive, DiT
 from ccdd.commands.config import read_settings
 from ccdd.commands.main import main
 from ccdd.testing import MethodContract

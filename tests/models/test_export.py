@@ -16,7 +16,7 @@ from ccdd.backbones.architecture import Architecture
 from ccdd.backbones.dit import DiT
 from ccdd.commands.main import main
 from ccdd.common import registry
-from ccdd.models.weights import backbone_with
+from ccdd.models.networks import network_with
 from tests.support.runs import evaluate, refusal, sample, stored, train
 
 
@@ -194,5 +194,5 @@ def test_a_plugins_backbone_keeps_tensors_that_its_state_dict_lacks(monkeypatch)
     monkeypatch.setitem(registry._PARTS, ("backbone", "scaled"), Scaled)
     original = Scaled(shape := Architecture("scaled", 5, 2, width=8, depth=1, heads=2))
     inputs, before = Inputs(torch.tensor([[0, 2, 4]]), None, torch.ones(1), torch.ones(1)), torch.get_rng_state()
-    assert torch.equal(backbone_with(shape, original.state_dict(), "it")(inputs), original(inputs))
+    assert torch.equal(network_with(shape, original.state_dict(), "it")(inputs), original(inputs))
     assert torch.equal(torch.get_rng_state(), before)

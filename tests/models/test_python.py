@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 
 import ccdd
 from ccdd import Inputs
-from ccdd.backbones.build import build_backbone
+from ccdd.backbones.base import build_backbone
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.methods.build import build_method
 from tests.support.runs import sample

@@ -6,7 +6,7 @@ import torch
 
 from ccdd import Schedule
 from ccdd.backbones.architecture import Architecture
-from ccdd.backbones.build import build_backbone
+from ccdd.backbones.base import build_backbone
 from ccdd.backbones.head import VocabularyHead
 from ccdd.diffusion.clean import CleanBatch, LikelihoodRequest
 from ccdd.diffusion.denoiser import Denoised

@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ccdd.backbones.architecture import Architecture, Dispatch
+from ccdd.backbones.architecture import Architecture, Dispatch, Lora
 from ccdd.backbones.head import BorrowedHead
 from ccdd.backbones.latent_path import LatentPath
-from ccdd.backbones.pretrained import Lora
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.diffusion.clean import CleanBatch
 from ccdd.diffusion.denoiser import Cache, Denoised, Inputs

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ccdd.backbones.pretrained import Base
+from ccdd.backbones.architecture import Base
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.hub import without_hub_code
 from ccdd.common.storage import file_sha256
