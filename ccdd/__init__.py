@@ -46,7 +46,7 @@ _IMPORTS = re.findall(r"from (\S+) import \w+ as (\w+)", Path(__file__).read_tex
 _MODULES = {name: module for module, name in _IMPORTS}
 __all__ = ["UserError", "register"]
 __all__ += list(_MODULES)
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 
 def __getattr__(name: str) -> Any:
