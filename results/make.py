@@ -129,7 +129,7 @@ def table(file: Path) -> str:
 
     lines = [["", *columns], ["---"] * (len(columns) + 1), *([r, *(figure(r, c) for c in columns)] for r in rows)]
     seeds = f"Means over seeds {', '.join(map(str, result['seeds']))}, with their range. " * bool(result["seeds"])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + (
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines if rows) + (
         f"\n{seeds}{command} took {result['cpu_minutes']:.0f} CPU minutes ({result['host']}), "
         f"at commit {' and '.join(result['commits'])}.\n"
     )
@@ -191,7 +191,7 @@ def make(name: str, study: Study) -> Path:
 def main(arguments: list[str] | None = None) -> None:
     names = sorted(file.stem for file in HERE.glob("*.py") if file.stem != "make")
     parser = argparse.ArgumentParser("python -m results.make", description=__doc__)
-    for_cpus = [name for name in names if not name.startswith(("paper_", "gpu"))]
+    for_cpus = [name for name in names if not name.startswith("paper_")]
     parser.add_argument("--only", nargs="+", choices=names, default=for_cpus, help="by default, all that need no GPU")
     parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of local data sets")
     parser.add_argument("--trial", action="store_true", help="run at a tiny size, and publish nothing")
