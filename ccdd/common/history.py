@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable
 from pathlib import Path
 
-from ccdd.common.errors import UserError, first_line
+from ccdd.common.errors import explained
 from ccdd.common.storage import write_text
 
 FILE = "metrics.csv"
@@ -16,16 +16,12 @@ def read_history(folder: Path) -> History:
     """A last line that a killed run left unfinished is ignored."""
     path = folder / FILE
     history: History = {}
-    try:
+    fix = "Save it as UTF-8 with commas, a column named step, and only plain numbers below the header."
+    with explained(f"{path} is not as training wrote it", fix):
         text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
         for row in csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])):
             figures = {name: float(cell) for name, cell in row.items() if cell}
             history.setdefault(int(figures.pop("step")), {}).update(figures)
-    except (ValueError, KeyError, TypeError, OverflowError, csv.Error) as error:
-        raise UserError(
-            f"{path} is not as training wrote it ({first_line(error)}).\n"
-            "Save it as UTF-8 with commas, a column named step, and only plain numbers below the header."
-        ) from error
     return dict(sorted(history.items()))
 
 

@@ -22,7 +22,8 @@ class NoOptions:
 
 @cache
 def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(with_config(arbitrary_types_allowed=True)(kind))  # a field may hold a parameter
+    config = getattr(kind, "__pydantic_config__", {}) | {"arbitrary_types_allowed": True}  # such as a parameter
+    return TypeAdapter(with_config(**config)(kind))
 
 
 def validated(
@@ -36,9 +37,13 @@ def validated(
     (key, value), problem = problems[0]
     if problem["type"] == "unexpected_keyword_argument":
         raise UserError(f"There is no option {prefix}{key}. `--help` lists the options.")
+    if problem["type"] == "missing":
+        raise UserError(f"{(name := prefix + '.'.join(map(str, problem['loc'])))} is missing. Add +{name}=VALUE.")
+    if not key:  # a ValueError of the class itself
+        raise UserError(f"The options {prefix}* are refused. {problem['msg'].removeprefix('Value error, ')}")
     if problem["type"] == "too_short" and not value:
         raise UserError(f"{prefix}{key} is empty. It should have at least {problem['ctx']['min_length']} item(s).")
-    wanted = dict.fromkeys(p["msg"].removeprefix("Input should be ") for (other, _), p in problems if other == key)
+    wanted = dict.fromkeys(p["msg"].rpartition("Input should be ")[2] for (other, _), p in problems if other == key)
     shown = "null" if value is None else repr(value)
     raise UserError(f"{prefix}{key} is {shown}. It should be {', or '.join(wanted)}.")
 

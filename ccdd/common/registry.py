@@ -72,6 +72,8 @@ def register(kind: Kind, name: str) -> Callable[[Part], Part]:
         earlier = _origin(_PARTS.get((kind, name), part))
         require(earlier == _origin(part), f"The {kind} {name!r} is already {earlier}. Choose another name.")
         _PARTS[kind, name] = part
+        if kind in ("source", "encoder"):  # whose instances store their name
+            part.kind = name  # type: ignore[attr-defined]
         return part
 
     return add
@@ -97,6 +99,15 @@ def lookup(kind: Kind, name: str, option: str | None = None) -> Any:
     if (kind, name) not in _PARTS:
         importlib.import_module(f"ccdd.{_BUILT_IN[kind][name]}")
     return _PARTS[kind, name]
+
+
+def subclass(kind: Kind, name: str, base: type[Part], option: str | None = None) -> type[Part]:
+    """`lookup`, for a part that has to derive from `base` and define its abstract methods."""
+    part, ours = lookup(kind, name, option), f"ccdd.{base.__name__}"
+    require(isinstance(part, type) and issubclass(part, base), f"The {kind} {name!r} must be a subclass of {ours}.")
+    missing = ", ".join(sorted(getattr(part, "__abstractmethods__", ())))
+    require(not missing, f"The {kind} {name!r} lacks these methods of {ours}: {missing}. Define them.")
+    return part
 
 
 def name_of(kind: Kind, part: Any) -> str:

@@ -5,16 +5,13 @@ import json
 import logging
 import os
 import secrets
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
 log = logging.getLogger(__name__)
-ABANDONED_SECONDS = 3600  # a temporary file that nobody has written to for this long has lost its writer
 
 
 def cache_root(chosen: str | None = None) -> Path:
@@ -36,7 +33,6 @@ def file_sha256(path: Path) -> str:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """Write beside `path`, and replace it only once every byte is on disk. Of several writers, the last one wins."""
-    _remove_abandoned_once(path.parent.absolute())
     partial = path.with_name(f".{path.name[:48]}.{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
@@ -48,18 +44,11 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def remove_partial_files(folder: Path, idle_seconds: float | None = None) -> None:
-    """Delete what killed writers left in `folder`. Without `idle_seconds`, the caller must be its only writer."""
-    for file in folder.glob(".*.partial" if idle_seconds is None else f".*.{'[0-9a-f]' * 16}.partial"):
-        with suppress(OSError):  # it is another user's, or another process removed it first
-            if idle_seconds is None or time.time() - file.stat().st_mtime > idle_seconds:
-                file.unlink()
-
-
-@cache
-def _remove_abandoned_once(folder: Path) -> None:
-    """Once in each process, since a folder of a cache may hold many thousands of files."""
-    remove_partial_files(folder, ABANDONED_SECONDS)
+def remove_partial_files(folder: Path) -> None:
+    """Delete what killed writers left in `folder`. The caller must be its only writer."""
+    for file in folder.glob(".*.partial"):
+        with suppress(OSError):  # it is another user's
+            file.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -11,14 +11,14 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from ccdd.common.errors import UserError, require
+from ccdd.common.errors import UserError, explained, require
 from ccdd.common.locks import file_lock
 from ccdd.common.storage import fingerprint, write_text
-from ccdd.data.sources.errors import unreadable
 
 FORMAT_VERSION = 2  # part of every cache key. Raise it when a file is to be read or tokenized differently
 LARGE_FILE = 64 * 2**20
 TIMESTAMP_SECONDS = 2  # the coarsest clock of a file system: a younger file can change again and keep its times
+CHECK_THE_PATH = "Check the path and its permissions."
 
 Version = tuple[int, int, int]  # a file's size and the times of its last changes, which tell its states apart
 _watched: ContextVar[dict[Path, Version] | None] = ContextVar("watched files", default=None)
@@ -71,10 +71,8 @@ def remember(folder: Path, key: Any, compute: Callable[[], Any]) -> Any:
 
 
 def _version(path: Path) -> Version:
-    try:
+    with explained(f"Cannot read {path}", CHECK_THE_PATH, OSError):
         status = path.stat()
-    except OSError as error:
-        raise unreadable(path, error) from error
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -125,12 +123,9 @@ def _digest_of_version(path: Path, version: Version, cache: Path, ends_only: boo
 
 
 def _hash(path: Path, ends_only: bool) -> str:
-    try:
-        with path.open("rb") as file:
-            if not ends_only:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-            head = file.read(2**20)
-            size = file.seek(-(2**20), 2) + 2**20
-            return f"{size}:{hashlib.sha256(head + file.read()).hexdigest()}"
-    except OSError as error:
-        raise unreadable(path, error) from error
+    with explained(f"Cannot read {path}", CHECK_THE_PATH, OSError), path.open("rb") as file:
+        if not ends_only:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        head = file.read(2**20)
+        size = file.seek(-(2**20), 2) + 2**20
+        return f"{size}:{hashlib.sha256(head + file.read()).hexdigest()}"

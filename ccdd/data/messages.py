@@ -1,8 +1,8 @@
-"""Lists of messages as people write them: OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
+"""Chats as people write them: OpenAI's `role` and `content`, ShareGPT's `from` and `value`, or a prompt and a reply."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -26,6 +26,10 @@ TRAIN_MARKS = (
     *("trainable", "learn", "label", "kto_tag", "chosen"),
 )
 SKIP_MARKS = ("mask", "masked", "ignore", "skip", "rejected")
+PREFERENCES = tuple(side + end for side in ("chosen", "rejected") for end in ("", "_response", "_messages"))
+VARIABLES = ("tools", "functions", "documents", "chat_template_kwargs")
+# The other columns that bear on what is learnt.
+EXTRAS = frozenset((*TRAIN_MARKS, *SKIP_MARKS, *MEDIA, *PREFERENCES, *VARIABLES, *REASONING))
 TRUTH = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0"), True),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0", "0.0", "rejected", "undesirable"), False),
@@ -153,3 +157,83 @@ def read_message(item: Any, place: str) -> Message:
     if reasoning is not None:
         fields["reasoning_content"] = content_text(reasoning, f"{place}: its reasoning")
     return Message(ROLES[name], content_text(content, place), fields)
+
+
+def extras(cells: Mapping[str, Any], place: str) -> dict[str, Any]:
+    fields = filled({role: value for role, value in cells.items() if role in EXTRAS})
+    refuse_media(fields, place)
+    return fields
+
+
+def with_input(instruction: Any, cells: Mapping[str, Any], place: str) -> Any:
+    """An instruction is followed by its row's `input`, if that has any text."""
+    if not (given := content_text(cells.get("input"), f"{place}: its input")).strip():
+        return instruction
+    return "\n\n".join(filter(str.strip, (content_text(instruction, place), given)))
+
+
+def _listed(value: Any, place: str) -> list[Any]:
+    """`datasets` may give a list of objects as a list for each key."""
+    value = None if isinstance(value, str) and not value.strip() else from_json(value)
+    if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
+        with suppress(ValueError):
+            value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+    require(value is None or isinstance(value, list), f"{place} is not a list. Write it as JSON, like [{SHAPE}].")
+    return value or []
+
+
+def _earlier_turns(history: Any, place: str) -> Iterator[Message]:
+    for pair in _listed(history, f"{place}: its history"):
+        require(
+            isinstance(pair, list) and len(pair) == 2,
+            f'{place}: its history is not a list of pairs. Write it like [["a prompt", "its reply"]].',
+        )
+        yield Message("user", content_text(pair[0], place))
+        yield Message("assistant", content_text(pair[1], place))
+
+
+def _turns(value: Any, role: str, place: str) -> list[Any]:
+    """A prompt or a response: a text, a message or a list of messages."""
+    items = items if isinstance(items := from_json(value), list) else [items]
+    if items and all(isinstance(item, Mapping) and filled(item).keys() & {"role", "from"} for item in items):
+        return items
+    return [{"role": role, "content": content_text(value, place)}]
+
+
+def _variables(fields: Mapping[str, Any], place: str) -> dict[str, Any]:
+    """What a row gives its template beside the messages."""
+    options = from_json(fields.get("chat_template_kwargs", {}))
+    require(isinstance(options, dict), f"{place}: its 'chat_template_kwargs' is not an object.")
+    tools = [from_json(tool) for tool in _listed(first_of(fields, "tools", "functions"), f"{place}: its 'tools'")]
+    require(all(isinstance(tool, dict) for tool in tools), f"{place}: its 'tools' are not JSON schemas.")
+    tools = [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
+    return options | filled(
+        {"tools": tools, "documents": _listed(fields.get("documents"), f"{place}: its 'documents'")}
+    )
+
+
+def read_conversation(cells: Mapping[str, Any], fields: Mapping[str, Any], place: str) -> Conversation:
+    """From a row's cells by their roles, and its `extras`.
+
+    An assistant's turn that opens a chat answers nothing, so it is context alone, as those of a prompt are.
+    """
+    items, first = _listed(cells.get("column"), f"{place}: its chat"), 1
+    if not items:
+        asked = with_input(cells.get("prompt_column"), cells, place)
+        prompt, response = _turns(asked, "user", place), _turns(cells.get("response_column"), "assistant", place)
+        earlier = [*_earlier_turns(cells.get("history"), place)]
+        items = [*earlier, *prompt, *(response[len(prompt) :] if response[: len(prompt)] == prompt else response)]
+        first = len(earlier) + len(prompt) if len(prompt) > 1 else 1
+    messages = [read_message(item, f"{place}, message {number}") for number, item in enumerate(items, 1)]
+    system = content_text(cells.get("system"), f"{place}: its system prompt")
+    if system.strip() and messages[0].role != "system":
+        messages, first = [Message("system", system), *messages], first + (first > 1)
+    answers = [turn for turn, message in enumerate(messages) if turn >= first and message.role == "assistant"]
+    if not answers:
+        return Conversation((*messages, Message("assistant", "")), (len(messages),))
+    if (reasoning := first_of(fields, *REASONING)) and truth(reasoning) is None:
+        last, thought = messages[answers[-1]], content_text(reasoning, f"{place}: its reasoning")
+        messages[answers[-1]] = last._replace(fields={"reasoning_content": thought, **last.fields})
+    wanted = {turn: is_wanted(fields, place) and is_wanted(messages[turn].fields, place) for turn in answers}
+    replies, marked = (tuple(turn for turn in answers if wanted[turn] is kept) for kept in (True, False))
+    return Conversation(tuple(messages), replies, marked, _variables(fields, place))

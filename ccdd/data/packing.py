@@ -119,7 +119,7 @@ def passages(records: Iterable[Record], tokenizer: Tokenizer, whole: bool = Fals
                 yield Passage(record.chat.messages[turn].text, True, record, Tokens([], []), turn)
         elif whole or record.prompt is not None:
             is_short = len(text) <= 2 * PASSAGE_CHARACTERS
-            yield Passage(text, True, record, None if is_short else Tokens(_long_ids(text, tokenizer), []))
+            yield Passage(text, True, record, None if is_short else Tokens(_ids(text, tokenizer), []))
         else:
             while search < len(text) and (seam := SEAM.search(text, search)):
                 cut = seam.start()
@@ -142,7 +142,9 @@ def _bounded(passage: Passage, tokenizer: Tokenizer) -> Iterator[Passage]:
         yield Passage(text, passage.last and not left, passage.record, tokens)
 
 
-def _long_ids(text: str, tokenizer: Tokenizer) -> list[int]:
+def _ids(text: str, tokenizer: Tokenizer) -> list[int]:
+    if len(text) <= 2 * PASSAGE_CHARACTERS:
+        return tokenizer.encode(text)
     return [token for _, tokens in encode_in_windows(text, tokenizer, PASSAGE_CHARACTERS) for token in tokens.ids]
 
 
@@ -162,18 +164,12 @@ def groups(items: Iterable[Passage]) -> Iterator[list[Passage]]:
 
 def encode(group: list[Passage], tokenizer: Tokenizer) -> list[Encoded]:
     encodings = tokenizer.encode_batch(["" if passage.tokens else passage.text for passage in group])
-    return [
-        Encoded(passage, passage.tokens or encoding, _prompt_ids(passage.record, tokenizer))
-        for passage, encoding in zip(group, encodings, strict=True)
-    ]
-
-
-def _prompt_ids(record: Record, tokenizer: Tokenizer) -> list[int] | None:
-    """All that stands before a pair's response."""
-    if record.prompt is None or record.chat is not None:
-        return None
-    is_short = len(record.prompt) <= 2 * PASSAGE_CHARACTERS
-    return [*(tokenizer.encode(record.prompt) if is_short else _long_ids(record.prompt, tokenizer)), tokenizer.eos_id]
+    encoded = []
+    for passage, encoding in zip(group, encodings, strict=True):
+        asked = None if passage.record.chat else passage.record.prompt  # a chat's goes through its template
+        prompt = None if asked is None else [*_ids(asked, tokenizer), tokenizer.eos_id]
+        encoded.append(Encoded(passage, passage.tokens or encoding, prompt))
+    return encoded
 
 
 def require_a_sequence(description: str, tokens: int, seq_len: int) -> None:

@@ -1,15 +1,13 @@
 """Tokenize a split once, and find it again. The pass saves its place as it goes, and starts from a saved one."""
 
-import errno
 import logging
 import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import chain, compress, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -18,14 +16,12 @@ from tqdm import tqdm
 from ccdd.common.errors import UserError, require
 from ccdd.common.storage import fingerprint
 from ccdd.data.caching import FORMAT_VERSION, locked, read_checked, remember, watching_files
-from ccdd.data.checksums import CheckedFile, DamagedCache
-from ccdd.data.corpus import Anchor, Corpus, Example, Record, Source, SplitName
+from ccdd.data.corpus import Corpus, Example, Source, SplitName
 from ccdd.data.loaders import mapped_ahead
-from ccdd.data.packing import Encoded, Packer, Passage, encode, groups, passages, require_a_sequence
-from ccdd.data.store import FORMAT, HEADER, SPAN_TYPE, SPANS, TOKENS, JoinedSplit, Split, SplitWriter, write_split
+from ccdd.data.packing import Encoded, Packer, Passage, Row, encode, groups, passages, require_a_sequence
+from ccdd.data.store import HEADER, SPAN_TYPE, SPANS, TOKENS, CheckedFile, JoinedSplit, Split, SplitWriter, write_split
 from ccdd.data.tokenizers.fitting import FITTING_CHARACTERS, UNSPACED_BYTES, WORDS, fit_bpe, fit_chars, fitting_texts
-from ccdd.data.tokenizers.pretrained import load_separators
-from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.data.tokenizers.tokenizer import Tokenizer, load_separators
 
 logger = logging.getLogger(__name__)
 
@@ -111,15 +107,14 @@ class PreparedSplit(Split):
         return [passage.example() for passage in compress(parts, gave_row)]
 
     def read(self, file: str, rows: np.ndarray) -> np.ndarray:
-        with suppress(DamagedCache):
-            return self._files[file][rows]
-        with watching_files():
-            require(
-                self._open_or_build(self._find_again(), rows)["key"] == self.key,
-                f"The prepared text in {self.folder} was damaged, and preparing it again gave other tokens.\n"
-                "Check that the source gives the same text each time, then repeat the command.",
-            )
-        return self._files[file][rows]
+        while (found := self._files[file].read(rows)) is None:
+            with watching_files():
+                require(
+                    self._open_or_build(self._find_again(), rows)["key"] == self.key,
+                    f"The prepared text in {self.folder} was damaged, and preparing it again gave other tokens.\n"
+                    "Check that the source gives the same text each time, then repeat the command.",
+                )
+        return found
 
     def _find(self) -> tuple[Corpus, Path]:
         """The text, and its place in the cache."""
@@ -140,116 +135,83 @@ class PreparedSplit(Split):
 
     def _open(self, needed: np.ndarray) -> dict[str, Any] | None:
         """The header, if the folder holds a whole split in which the `needed` rows are intact."""
-        if (header := read_checked(self.folder / HEADER)) is None or header["format"] != FORMAT:
+        if (header := read_checked(self.folder / HEADER)) is None:
             return None
         rows, forms = header["rows"], {TOKENS: (header["dtype"], self.seq_len), SPANS: (SPAN_TYPE, 3)}
-        try:
-            files = {name: CheckedFile(self.folder / name, kind, (rows, size)) for name, (kind, size) in forms.items()}
-            for file in files.values():
-                file[needed[needed < rows]]
-        except (OSError, DamagedCache) as error:
-            is_crowded = getattr(error, "errno", None) == errno.EMFILE
-            require(not is_crowded, "Too many files are open: each source takes eight. Raise `ulimit -n`.")
+        files = {name: CheckedFile(self.folder / name, kind, (rows, size)) for name, (kind, size) in forms.items()}
+        if any(file.read(needed[needed < rows]) is None for file in files.values()):
             return None
         self._files: dict[str, CheckedFile] = files
         return header
 
     def _open_or_build(self, corpus: Corpus, needed: np.ndarray) -> dict[str, Any]:
-        folder = self.folder
         if header := self._open(needed):
             return header
-        with locked(folder):
+        with locked(self.folder):
+            if not self._open(needed):
+                if (self.folder / HEADER).exists():
+                    logger.warning("The prepared text in %s is damaged, so it is prepared again.", self.folder)
+                with write_split(self.folder, self.tokenizer, self.seq_len) as writer:
+                    writer.finish(self._write(writer, corpus))
             if header := self._open(needed):
                 return header
-            if (folder / HEADER).exists():
-                logger.warning("The prepared text in %s is damaged, so it is prepared again.", folder)
-                (folder / HEADER).unlink()  # if this process is killed, the next goes on before it trains
-            with write_split(folder, self.tokenizer, self.seq_len) as writer:
-                self._write(writer, corpus)
-            if header := self._open(needed):
-                return header
-        raise UserError(f"Cannot read back the prepared text in {folder}. Set cache_dir to another disk.")
+        raise UserError(f"Cannot read back the prepared text in {self.folder}. Set cache_dir to another disk.")
 
     def _packer(self) -> Packer:
         source = self.source
         return Packer(source.layout, self.tokenizer, self.seq_len, source.skips_overlong, source.whole_documents)
 
-    def _write(self, writer: SplitWriter, corpus: Corpus) -> None:
+    def _write(self, writer: SplitWriter, corpus: Corpus) -> dict[str, Any]:
+        """Returns what results record of the rows, beside the writer's counts."""
         if (ready := self.source.ready_rows(self.split, self.tokenizer, self.seq_len)) is None:
-            tokenize(writer, corpus, self.split, self._packer(), self.workers)
-            return
+            return tokenize(writer, corpus, self.split, self._packer(), self.workers)
+        info = {"layout": "pairs", "end_of_text": "none", "skipped": 0, "unknown_tokens": 0, "lossless": True}
         for part in ready:
-            writer.write_arrays(part.tokens, part.spans)
-            writer.info["clue_ids"] = part.clue_ids
-        writer.info |= {"layout": "pairs", "end_of_text": "none", "documents": writer.rows}
-        writer.info |= {"skipped": 0, "unknown_tokens": 0, "lossless": True}
+            writer.write(part.tokens, part.spans)
+            info |= {"clue_ids": part.clue_ids, "documents": writer.counts["rows"]}
+        return info
 
 
-class Place(NamedTuple):
-    """A point between two passages of a corpus."""
-
-    shard: int = 0
-    anchor: tuple[int, int, int] | None = None  # at or shortly before the record; None is the shard's start
-    record: int = 0
-    passages: int = 0  # those of the record that lie before the point
-
-
-def tokenize(writer: SplitWriter, corpus: Corpus, split: SplitName, packer: Packer, workers: int) -> None:
-    """Write the corpus. The result does not depend on any interruption."""
+def tokenize(writer: SplitWriter, corpus: Corpus, split: SplitName, packer: Packer, workers: int) -> dict[str, Any]:
+    """Write the corpus, and return its summary. The result does not depend on any interruption."""
     tokenizer, seq_len, where = packer.tokenizer, packer.seq_len, corpus.description
-    state = writer.state or {"place": Place(), "groups": 0, "lossless": True, "packer": {}}
+    state = writer.state or {"place": [0, 0], "groups": 0, "lossless": True, "packer": {}}
     if writer.state:
-        logger.info(f"Going on with {where} after the {writer.scored:,} tokens that are prepared.")
+        logger.info(f"Going on with {where} after the {writer.counts['tokens']:,} tokens that are prepared.")
     vars(packer).update(state["packer"])
-    lossless, saved_at = state["lossless"], time.monotonic()
+    reached, lossless, saved_at = state["place"], state["lossless"], time.monotonic()
+
+    def remaining() -> Iterator[Passage]:
+        """A place is a shard and a number of its passages. That shard is skimmed up to there."""
+        nonlocal reached
+        for shard, read in islice(enumerate(corpus.shard_readers or [corpus.records]), state["place"][0], None):
+            for count, passage in enumerate(passages(read(), tokenizer, packer.whole), 1):
+                if (reached := [shard, count]) > state["place"]:
+                    yield passage
+
+    def write(rows: list[Row]) -> None:
+        writer.write([row.tokens for row in rows], [row[1:] for row in rows])
+        bar.update(len(rows) * seq_len)
+
     shown: dict[str, Any] = {"unit": " tokens", "unit_scale": True, "delay": 0.5, "mininterval": 0.5}
     with (
-        tqdm(desc=f"Tokenizing {split}", initial=writer.rows * seq_len, **shown) as bar,
+        tqdm(desc=f"Tokenizing {split}", initial=writer.counts["rows"] * seq_len, **shown) as bar,
         patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"),  # the size of that library's pool cannot be changed
         ThreadPoolExecutor(workers) as pool,
     ):
         tokenizer.encode("")  # builds the encoder before the threads race to
-        remaining = _groups_from(Place(*state["place"]), corpus, packer)
-        encoded = mapped_ahead(pool, lambda item: (encode(item[0], tokenizer), item[1]), remaining, 2 * workers)
+        placed = ((group, reached) for group in groups(remaining()))  # which takes no passage beyond its group
+        encoded = mapped_ahead(pool, lambda item: (encode(item[0], tokenizer), item[1]), placed, 2 * workers)
         for number, (group, place) in enumerate(encoded, state["groups"] + 1):
             if lossless and number.bit_count() == 1:
                 lossless = _round_trips(group, tokenizer)
-            rows = [row for item in group for row in packer.add(item)]
-            writer.write(rows)
-            bar.update(len(rows) * seq_len)
+            write([row for item in group for row in packer.add(item)])
             if time.monotonic() - saved_at >= SAVE_SECONDS:
                 packed = {name: getattr(packer, name) for name in PACKER_STATE}
                 writer.save({"place": place, "groups": number, "lossless": lossless, "packer": packed})
                 saved_at = time.monotonic()
-    writer.write(packer.finish())
-    writer.info = packer.summary(writer.rows, split, where) | {"lossless": lossless and not packer.unknown}
-
-
-def _records_from(start: Place, corpus: Corpus) -> Iterator[tuple[int, int, Record]]:
-    """Each record with its shard and its number there. A corpus without shards is read again up to the start."""
-    if not corpus.shard_readers:
-        yield from ((0, number, record) for number, record in islice(enumerate(corpus.records()), start.record, None))
-    for shard, read in islice(enumerate(corpus.shard_readers), start.shard, None):
-        for record in read(Anchor(*start.anchor) if start.anchor and shard == start.shard else None):
-            if (shard, record.number) >= (start.shard, start.record):
-                yield shard, record.number, record
-
-
-def _groups_from(start: Place, corpus: Corpus, packer: Packer) -> Iterator[tuple[list[Passage], Place]]:
-    """The groups of passages after `start`, each with the place at its end."""
-    reached = start
-
-    def remaining() -> Iterator[Passage]:
-        nonlocal reached
-        for shard, number, record in _records_from(start, corpus):
-            done = start.passages if (shard, number) == (start.shard, start.record) else 0
-            for count, passage in enumerate(passages([record], packer.tokenizer, packer.whole), 1):
-                if count > done:
-                    reached = Place(shard, record.anchor, number, count)
-                    yield passage
-
-    for group in groups(remaining()):  # which takes no passage beyond the group that it yields
-        yield group, reached
+        write(packer.finish())
+    return packer.summary(writer.counts["rows"], split, where) | {"lossless": lossless and not packer.unknown}
 
 
 def _round_trips(group: list[Encoded], tokenizer: Tokenizer) -> bool:

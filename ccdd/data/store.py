@@ -1,33 +1,34 @@
 """A tokenized split on disk: `tokens.bin` [N, L], `rows.bin` [N, 3], their checksums and `split.json`."""
 
+import errno
 import hashlib
 import os
 import shutil
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import cached_property, partial
+from io import BufferedRandom
+from math import prod
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from ccdd.common.storage import fingerprint, remove_partial_files
+from ccdd.common.errors import require
+from ccdd.common.storage import fingerprint
 from ccdd.data.batch import Batch
-from ccdd.data.caching import read_checked, require_unchanged_files, write_checked
-from ccdd.data.checksums import row_checksums
+from ccdd.data.caching import FORMAT_VERSION, read_checked, require_unchanged_files, write_checked
 from ccdd.data.corpus import Example
-from ccdd.data.packing import Row
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 
-FORMAT = 2
 HEADER, PROGRESS, TOKENS, SPANS = "split.json", "progress.json", "tokens.bin", "rows.bin"
 FILES = (TOKENS, SPANS, "tokens.crc", "rows.crc")
-SPAN_TYPE = np.dtype("<i4")
+SPAN_TYPE, CHECKSUM_TYPE = "<i4", "<u4"
 BLOCK_TOKENS = 2**22  # read at once by a pass over a whole split
-READ_BYTES = 2**22
 # The entries of a split's `info` that add up over the sources of a mixture.
 COUNTS = (
     *("rows", "documents", "skipped", "tokens", "bytes", "unknown_tokens"),
@@ -148,49 +149,75 @@ def read_joined(split: Split, readers: Sequence[ReadRows], rows: np.ndarray) -> 
     return np.concatenate(read)[owners.argsort(kind="stable").argsort()]
 
 
+def row_checksums(rows: np.ndarray, numbers: Iterable[int]) -> np.ndarray:
+    """[N] for rows [N, ...]: each row's CRC-32, started from its number so that a row in the wrong place fails."""
+    as_bytes = np.frombuffer(rows.tobytes(), f"V{prod(rows.shape[1:]) * rows.itemsize}").tolist()
+    return np.fromiter(map(zlib.crc32, as_bytes, numbers), CHECKSUM_TYPE, len(rows))
+
+
+class CheckedFile:
+    """Memory-mapped rows, with their checksums beside them in `.crc`. A row is verified whenever it is read."""
+
+    def __init__(self, path: Path, dtype: str, shape: tuple[int, ...]) -> None:
+        self.files = [(path, dtype, shape), (path.with_suffix(".crc"), CHECKSUM_TYPE, shape[:1])]
+        self._mapped: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.files[0]
+
+    def read(self, numbers: np.ndarray) -> np.ndarray | None:
+        """None if one of these rows is missing or damaged. The next call then opens the files anew."""
+        try:
+            mapped = self._mapped = self._mapped or [
+                np.memmap(path, kind, "r", 0, shape) for path, kind, shape in self.files
+            ]
+            if all(one.base.size() >= one.nbytes for one in mapped):  # touching a map past its file's end is a SIGBUS
+                rows, checksums = (np.asarray(one)[numbers] for one in mapped)
+                if np.array_equal(row_checksums(rows, (numbers % len(mapped[0])).tolist()), checksums):
+                    return rows
+        except (OSError, ValueError) as error:
+            is_crowded = getattr(error, "errno", None) == errno.EMFILE
+            require(not is_crowded, "Too many files are open: each source takes eight. Raise `ulimit -n`.")
+        self._mapped = []
+        return None
+
+
 class SplitWriter:
-    """Appends rows and counts them. Fill `info` before the writer closes.
+    """Appends rows to a split's files, and writes its header last.
 
     `state` is what an earlier process last gave to `save`, if the rows that it had written by then are intact.
     """
 
-    def __init__(self, folder: Path, files: list[IO[bytes]], tokenizer: Tokenizer) -> None:
-        self.folder, self.files = folder, files
-        self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<i4")
-        self.info: dict[str, Any] = {}
-        self.state: dict[str, Any] | None = None
-        self.rows = self.scored = self.text_bytes = 0
-        self.hashes = [hashlib.sha256() for _ in files]
-        if progress := read_checked(folder / PROGRESS):
-            self._resume(progress)
-        for file in files:
-            file.truncate(file.tell() if self.state else file.seek(0))
+    def __init__(self, folder: Path, files: list[BufferedRandom], tokenizer: Tokenizer, seq_len: int) -> None:
+        self.folder, self.files, self.tokenizer, self.seq_len = folder, files, tokenizer, seq_len
+        self.dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<i4"
+        saved = read_checked(folder / PROGRESS)
+        if not saved or self._cut(saved["sizes"]) != saved["digests"]:
+            self._cut([0] * len(files))
+            saved = {"state": {}, "counts": {"rows": 0, "seq_len": seq_len, "tokens": 0, "bytes": 0}}
+        self.state, self.counts = saved["state"], saved["counts"]
 
-    def _resume(self, progress: dict[str, Any]) -> None:
-        hashes = [hashlib.sha256() for _ in self.files]
-        for file, digest, size in zip(self.files, hashes, progress["sizes"], strict=True):
-            while content := file.read(min(READ_BYTES, size - file.tell())):
-                digest.update(content)
-        if [digest.hexdigest() for digest in hashes] == progress["digests"]:
-            self.hashes, self.state = hashes, progress["state"]
-            self.rows, self.scored, self.text_bytes = progress["counts"]
+    def _cut(self, sizes: list[int]) -> list[str]:
+        """Keep so many bytes of each file, and return their hashes."""
+        for file, size in zip(self.files, sizes, strict=True):
+            file.truncate(size)
+            file.seek(0)
+        self.hashes = [hashlib.file_digest(file, "sha256") for file in self.files]
+        return [digest.hexdigest() for digest in self.hashes]
 
-    def write(self, rows: list[Row]) -> None:
-        self.write_arrays([row.tokens for row in rows], [row[1:] for row in rows])
-
-    def write_arrays(self, tokens: Any, spans: Any) -> None:
+    def write(self, tokens: Any, spans: Any) -> None:
         """tokens [N, L] and spans [N, 3]."""
         tokens, spans = np.asarray(tokens, self.dtype), np.asarray(spans, SPAN_TYPE).reshape(-1, 3)
-        numbers = range(self.rows, self.rows + len(spans))
+        numbers = range(self.counts["rows"], self.counts["rows"] + len(spans))
         arrays = (tokens, spans, row_checksums(tokens, numbers), row_checksums(spans, numbers))
         for array, file, digest in zip(arrays, self.files, self.hashes, strict=True):
             file.write(content := array.tobytes())
             digest.update(content)
-        self.rows += len(spans)
-        self.scored += int((spans[:, 1] - spans[:, 0]).sum())
-        self.text_bytes += int(spans[:, 2].sum())
+        self.counts["rows"] += len(spans)
+        self.counts["tokens"] += int((spans[:, 1] - spans[:, 0]).sum())
+        self.counts["bytes"] += int(spans[:, 2].sum())
 
-    def flush(self) -> list[str]:
+    def _flush(self) -> list[str]:
         """Put the rows so far on disk, provided that their text has not changed. Returns the hash of each file."""
         require_unchanged_files()
         for file in self.files:
@@ -200,33 +227,27 @@ class SplitWriter:
 
     def save(self, state: dict[str, Any]) -> None:
         """Keep the rows so far for a later process, with the JSON values that it needs to write the rest."""
-        progress = {"digests": self.flush(), "sizes": [file.tell() for file in self.files], "state": state}
-        write_checked(self.folder / PROGRESS, progress | {"counts": [self.rows, self.scored, self.text_bytes]})
+        progress = {"digests": self._flush(), "sizes": [file.tell() for file in self.files]}
+        write_checked(self.folder / PROGRESS, progress | {"state": state, "counts": self.counts})
+
+    def finish(self, info: dict[str, Any]) -> None:
+        key = fingerprint(self._flush()[:2], self.tokenizer.fingerprint, self.seq_len)
+        form = {"format": FORMAT_VERSION, "rows": self.counts["rows"], "seq_len": self.seq_len, "dtype": self.dtype}
+        (self.folder / PROGRESS).unlink(missing_ok=True)
+        write_checked(self.folder / HEADER, form | {"key": key, "info": self.counts | info})
 
 
 @contextmanager
 def write_split(folder: Path, tokenizer: Tokenizer, seq_len: int) -> Iterator[SplitWriter]:
-    """Build a split beside `folder`, and move it there once it is whole. The caller holds the folder's lock."""
-    draft = folder.with_name(f".{folder.name}.partial")
-    draft.mkdir(exist_ok=True)
-    remove_partial_files(draft)
+    """Go on with an unfinished split, or start anew. The caller holds the folder's lock."""
+    if not (folder / PROGRESS).exists():
+        shutil.rmtree(folder, ignore_errors=True)  # not overwritten, since other processes may have its files mapped
+    folder.mkdir(exist_ok=True)
     try:
         with ExitStack() as stack:
-            for name in FILES:
-                (draft / name).touch()
-            files: list[IO[bytes]] = [stack.enter_context((draft / name).open("r+b")) for name in FILES]
-            writer = SplitWriter(draft, files, tokenizer)
-            yield writer
-            key = fingerprint(writer.flush()[:2], tokenizer.fingerprint, seq_len)
-        shape = {"rows": writer.rows, "seq_len": seq_len}
-        info = shape | {"tokens": writer.scored, "bytes": writer.text_bytes} | writer.info
-        write_checked(draft / HEADER, {"format": FORMAT, "key": key, **shape, "dtype": writer.dtype.str, "info": info})
-        if folder.exists():  # moved first, because NFS cannot delete a folder whose files are still mapped
-            replaced = folder.rename(folder.with_name(f".{folder.name}.{os.urandom(8).hex()}.replaced"))
-            shutil.rmtree(replaced, ignore_errors=True)
-        draft.rename(folder)
-        (folder / PROGRESS).unlink(missing_ok=True)
+            files = [stack.enter_context((folder / name).open("a+b")) for name in FILES]
+            yield SplitWriter(folder, files, tokenizer, seq_len)
     except BaseException as error:
-        if isinstance(error, OSError) or not (draft / PROGRESS).exists():  # a full disk gets its space back
-            shutil.rmtree(draft, ignore_errors=True)
+        if isinstance(error, OSError) or not (folder / PROGRESS).exists():  # a full disk gets its space back
+            shutil.rmtree(folder, ignore_errors=True)
         raise

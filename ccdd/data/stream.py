@@ -17,9 +17,9 @@ from ccdd.common.errors import require
 from ccdd.common.storage import fingerprint
 from ccdd.data.batch import Batch
 from ccdd.data.corpus import Anchor, Record, Source
-from ccdd.data.order import Turns, rank_slots, share, shuffled
+from ccdd.data.loaders import Turns, rank_slots, share, shuffled
 from ccdd.data.packing import Packer, encode, groups, passages, require_a_sequence
-from ccdd.data.sources.shards import ShardedSource
+from ccdd.data.sources.text import ShardedSource
 from ccdd.data.store import make_batch
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 

@@ -1,8 +1,11 @@
-"""What training asks of an encoder."""
+"""What training asks of an encoder, and how one is made for a new run or brought back from a checkpoint."""
 
 import hashlib
+import io
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ccdd.common.registry import register
+from ccdd.common.errors import explained
+from ccdd.common.hub import is_commit
+from ccdd.common.registry import register, subclass
+from ccdd.common.storage import fingerprint
 from ccdd.data.batch import Batch
+from ccdd.data.caching import remember
 from ccdd.data.tokenizers.tokenizer import Tokenizer
-from ccdd.encoders.settings import EncoderSettings
+from ccdd.diffusion.clean import in_blocks
+from ccdd.encoders.settings import EncoderSettings, kind_of
 
 
 def standardise(latents: Tensor) -> Tensor:
@@ -39,6 +47,15 @@ class EncoderSetup:
     seq_len: int
     cache: Path
     device: torch.device
+
+    def fitted(self, key: Any, fit: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+        """What `fit` gave for this key. It is kept in the cache, so that all ranks share it."""
+
+        def as_text() -> str:
+            torch.save(list(fit()), file := io.BytesIO())
+            return b64encode(file.getvalue()).decode()
+
+        return torch.load(io.BytesIO(b64decode(remember(self.cache / "projections", key, as_text))), weights_only=True)
 
 
 class Encoder(ABC):
@@ -103,11 +120,44 @@ def targets(encoder: Encoder, batch: Batch, tokens: Tensor | None = None) -> Ten
     return encoder(tokens * prompt, prompt).where(prompt[..., None], latents)
 
 
+@dataclass(frozen=True)
+class BlockEncoder:
+    """A block model's targets. Each block is encoded alone, so that its latents hold nothing of later text.
+
+    It stands in for its encoder wherever targets are made. A checkpoint stores the encoder itself.
+    """
+
+    encoder: Encoder
+    block_length: int
+
+    @property
+    def dim(self) -> int:
+        return self.encoder.dim
+
+    @property
+    def key(self) -> str | None:
+        return self.encoder.key and fingerprint(self.encoder.key, "blocks", self.block_length)
+
+    def to(self, device: torch.device) -> None:
+        self.encoder.to(device)
+
+    def __call__(self, tokens: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        rows, length = tokens.shape
+        blocks, real = in_blocks(tokens, self.block_length).flatten(0, 1), None
+        if attention_mask is not None or length % self.block_length:
+            present = torch.ones_like(tokens, dtype=torch.bool) if attention_mask is None else attention_mask
+            real = in_blocks(present, self.block_length).flatten(0, 1).clone()
+            real[:, 0] = True  # an encoder takes no empty row, and the targets of padding are never used
+        return self.encoder(blocks, real).reshape(rows, -1, self.dim)[:, :length]
+
+
+def by_blocks(encoder: Encoder, block_length: int | None) -> Encoder:
+    return BlockEncoder(encoder, block_length) if block_length else encoder  # type: ignore[return-value]
+
+
 @register("encoder", "lookup")
 class LookupEncoder(Encoder):
     """A fixed random vector for each token. It has no context, and needs no download."""
-
-    kind = "lookup"
 
     def __init__(self, table: Tensor) -> None:
         self.table, self.dim = table, table.shape[1]
@@ -132,3 +182,28 @@ class LookupEncoder(Encoder):
 
     def state(self) -> dict[str, Any]:
         return {"name": None, "table": self.table.cpu()}
+
+
+def build_encoder(setup: EncoderSetup) -> Encoder:
+    kind = kind_of(setup.settings.kind, setup.settings.name)
+    encoder = subclass("encoder", kind, Encoder).build(setup)  # type: ignore[type-abstract]
+    encoder.kind = kind
+    for key, value in encoder.state().items():  # a checkpoint that holds any other object could not be opened again
+        fix = "Make each value of state() a tensor, or something that JSON can hold."
+        with explained(f"The state of the encoder {kind!r} cannot be stored: under {key!r}", fix, TypeError):
+            json.dumps(None if isinstance(value, torch.Tensor) else value)
+    return encoder
+
+
+def restore_encoder(
+    state: dict[str, Any], tokenizer: Tokenizer, name: str | None = None, revision: str | None = None
+) -> Encoder:
+    """`state` is an `Encoder.stored()`. `name` and `revision` say where the same encoder can be found now."""
+    kind = kind_of(state.get("kind"), state.get("name"))
+    if name and name != state.get("name"):
+        state = {**state, "name": name, "revision": revision}
+    elif is_commit(revision) or (revision and not is_commit(state.get("revision"))):
+        state = {**state, "revision": revision}
+    encoder = subclass("encoder", kind, Encoder).restore(state, tokenizer)  # type: ignore[type-abstract]
+    encoder.kind = kind
+    return encoder

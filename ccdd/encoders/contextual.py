@@ -1,23 +1,44 @@
 """Targets from a layer of a frozen pretrained model."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ccdd.common.devices import has_bf16
-from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.errors import explained, require
 from ccdd.common.hub import hub_commit, without_hub_code
 from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint
-from ccdd.data.tokenizers.pretrained import load_separators
-from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.data.tokenizers.tokenizer import Tokenizer, load_separators
 from ccdd.encoders.alignment import align
 from ccdd.encoders.base import Encoder, EncoderSetup, digest, standardise
-from ccdd.encoders.projection import Projection, fitted_once, principal_components, truncation
 
 FITTING_TOKENS = 32_768
 READ_TOKENS = 4096  # in one encoder pass while fitting
+
+
+class Projection(NamedTuple):
+    mean: Tensor  # [width]
+    matrix: Tensor  # [width, dim]
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return (states - self.mean) @ self.matrix
+
+
+def principal_components(states: Tensor, dim: int, whiten: bool) -> Projection:
+    """Fitted on states [N, width]. Whitening gives each component the same variance."""
+    require(
+        len(states) > dim,
+        f"{len(states)} tokens are too few to fit {dim} principal components. Add text, or lower encoder.dim.",
+    )
+    states = states.double().cpu()
+    variances, directions = torch.linalg.eigh(states.T.cov())
+    variances, directions = variances.flip(0)[:dim], directions.flip(1)[:, :dim]
+    directions = directions * directions.gather(0, directions.abs().argmax(0, keepdim=True)).sign()
+    if whiten:  # the floor keeps a direction that holds only rounding error from being blown up
+        directions = directions * variances.clamp(min=1e-6 * variances[0]).rsqrt()
+    return Projection(states.mean(0).float(), directions.float().contiguous())
 
 
 def encodes_in_bf16(device: torch.device) -> bool:
@@ -30,11 +51,8 @@ def load_embedder(name: str, revision: str | None = None, fix: str = "") -> Any:
     from sentence_transformers import SentenceTransformer
 
     options = {"dtype": torch.float32, **without_hub_code()}
-    try:
+    with explained(f"The encoder {name!r} could not be loaded", f"Check the name and the connection{fix}."):
         return SentenceTransformer(name, revision=revision, device="cpu", model_kwargs=options)
-    except Exception as error:  # the hub client, safetensors and transformers each raise their own kinds
-        cause = f"The encoder {name!r} could not be loaded: {first_line(error)}"
-        raise UserError(f"{cause}\nCheck the name and the connection{fix}.") from error
 
 
 def _load(name: str, revision: str | None) -> Any:
@@ -50,9 +68,10 @@ def _load(name: str, revision: str | None) -> Any:
 
 @register("encoder", "contextual")
 class ContextualEncoder(Encoder):
-    """Layer 0 is the embedding, and the last layer is after the model's final norm. Starts with a truncation."""
+    """Layer 0 is the embedding, and the last layer is after the model's final norm.
 
-    kind = "contextual"
+    It starts with the first dimensions, which suit encoders that were trained to be cut short, as Qwen3-Embedding was.
+    """
 
     def __init__(self, name: str, revision: str | None, layer: int, dim: int, tokenizer: Tokenizer) -> None:
         self.revision = hub_commit(name, revision) or revision
@@ -67,7 +86,7 @@ class ContextualEncoder(Encoder):
         self.name, self.layer, self.dim, self.is_last = name, layer % (depth + 1), dim, layer in (-1, depth)
         # The pooler is unused, and left at random values by checkpoints that lack one.
         self.weights = digest(value for key, value in self.model.named_parameters() if not key.startswith("pooler."))
-        self.projection = truncation(width, dim)
+        self.projection = Projection(torch.zeros(width), torch.eye(width, dim))
         self.tokenizer, self._separators = tokenizer, load_separators(name, self.revision)
         shared = (own for own in self._separators if own.fingerprint == tokenizer.fingerprint)
         self.own_tokenizer = next(shared, self._separators.appended)
@@ -94,8 +113,7 @@ class ContextualEncoder(Encoder):
             states = torch.cat([encoder.states(part.tokens, part.attention_mask)[part.real] for part in parts])
             return principal_components(states, settings.dim, settings.projection == "whiten")
 
-        key = fingerprint(encoder.key, settings.projection, batch.tokens.tolist())
-        encoder.projection = Projection(*fitted_once(setup.cache / "projections" / f"{key}.v1.pt", fit))
+        encoder.projection = Projection(*setup.fitted([encoder.key, settings.projection, batch.tokens.tolist()], fit))
         return encoder
 
     @classmethod

@@ -5,9 +5,7 @@ import torch
 from scipy import sparse
 
 from ccdd.common.registry import register
-from ccdd.common.storage import fingerprint
 from ccdd.encoders.base import EncoderSetup, LookupEncoder, digest, standardise
-from ccdd.encoders.projection import fitted_once
 
 COUNTED_TOKENS = 2**19
 SPAN = 64  # tokens of a row that count as one context
@@ -29,8 +27,6 @@ def _association(tokens: np.ndarray, real: np.ndarray, vocab_size: int) -> spars
 class CountedEncoder(LookupEncoder):
     """Tokens that occur together get similar vectors. It has no context, and needs no download."""
 
-    kind = "counted"
-
     @classmethod
     def build(cls, setup: EncoderSetup) -> LookupEncoder:
         size, dim = setup.tokenizer.vocab_size, setup.settings.dim
@@ -45,5 +41,4 @@ class CountedEncoder(LookupEncoder):
             vectors = torch.nn.functional.normalize(vectors - vectors[batch.tokens[batch.real]].mean(0)) * dim**0.5
             return [standardise(vectors + RANDOM_SHARE * cls.random(size, dim).table)]
 
-        key = fingerprint("counted", size, dim, digest([batch.tokens, batch.real]))
-        return cls(*fitted_once(setup.cache / "projections" / f"{key}.v1.pt", fit))
+        return cls(*setup.fitted(["counted", size, dim, digest([batch.tokens, batch.real])], fit))

@@ -19,11 +19,11 @@ from ccdd.common.options import PRECISIONS
 from ccdd.common.storage import fresh_path, write_text
 from ccdd.data.corpus import Source
 from ccdd.data.prepare import prepare
-from ccdd.data.sources.build import make_source
-from ccdd.data.sources.shards import require_unseen
+from ccdd.data.sources.build import make_source, require_unseen
 from ccdd.data.store import Split
 from ccdd.evaluation.comparison.groups import labels_of
 from ccdd.evaluation.tables import write_lines
+from ccdd.formats.checkpoint import lineage
 from ccdd.formats.loading import open_model
 from ccdd.models.location import Loading, Location
 from ccdd.models.model import Model
@@ -132,8 +132,8 @@ class Job:
     def held_out(self, model: Model) -> tuple[Source, Split]:
         source, length = self.source(model), self.row_length(model)
         is_cut = self.data and not any(getattr(part, "has_validation", True) for part in source.sources)
-        if is_cut and get(model.config, "data.kind") in ("text", "hub"):  # text that is named as data.valid is meant
-            require_unseen(source, make_source(model.config["data"]), self.cache)
+        if is_cut:  # text that is named as data.valid is meant
+            require_unseen(source, lineage(model.config), self.cache)
         try:
             split = prepare(source, "valid", model.spec.tokenizer, length, self.cache)
         except UserError as error:

@@ -9,10 +9,10 @@ from ccdd.common.errors import UserError
 from ccdd.common.processes import shared_out
 from ccdd.common.registry import register
 from ccdd.data.batch import Batch
-from ccdd.data.loaders import evaluation_batches
+from ccdd.data.loaders import EvaluationBatches
 from ccdd.diffusion.denoiser import Trainable
 from ccdd.diffusion.noise import Noise
-from ccdd.encoders.build import restore_encoder
+from ccdd.encoders.base import restore_encoder
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import panels, plain, save
 from ccdd.evaluation.settings import LayersSettings
@@ -36,7 +36,7 @@ def _measure(job: Job, model: Model, limit: int | None) -> Run:
     method = build_method(
         spec.name, spec.method.tokens, spec.method.schedule, UNWEIGHTED, block_length=spec.method.block_length
     )
-    batches = evaluation_batches(split, job.batch_size, limit, seed=job.seed)
+    batches = EvaluationBatches(split, job.batch_size, limit, seed=job.seed)
 
     def sums(batch: Batch) -> Tensor:
         batch = batch.to(job.device)

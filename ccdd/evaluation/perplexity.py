@@ -13,10 +13,9 @@ from ccdd.common.errors import UserError, require
 from ccdd.common.nested import flatten
 from ccdd.common.processes import shared_out
 from ccdd.common.registry import register
-from ccdd.data.loaders import evaluation_batches
+from ccdd.data.loaders import EvaluationBatches
 from ccdd.data.store import Split, lost_text
-from ccdd.encoders.base import Encoder
-from ccdd.encoders.build import restore_encoder
+from ccdd.encoders.base import Encoder, restore_encoder
 from ccdd.evaluation.comparison.groups import labels_of
 from ccdd.evaluation.corpora import find_corpus, write_zero_shot
 from ccdd.evaluation.job import Job, Run
@@ -86,7 +85,7 @@ def measure(
         passes = []
     likelihoods = Likelihoods(spec, encoder, settings, job.seed, settings.joint_bound, passes)
     likelihoods.to(job.device)
-    batches = evaluation_batches(split, job.batch_size, settings.limit, seed=job.seed)
+    batches = EvaluationBatches(split, job.batch_size, settings.limit, seed=job.seed)
     with model.autocast():
         progress = tqdm(batches, "Scoring", leave=False, disable=None)
         shared_out(lambda batch: likelihoods.update(model.denoiser, batch.to(job.device)), progress)

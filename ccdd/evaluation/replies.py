@@ -13,7 +13,7 @@ from torchmetrics.text import CHRFScore
 
 from ccdd.common.errors import require
 from ccdd.common.registry import register
-from ccdd.data.order import sampled
+from ccdd.data.loaders import sampled
 from ccdd.data.store import Split, lost_text
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.quality import entries, proportion

@@ -18,8 +18,7 @@ from ccdd.common.registry import register
 from ccdd.data.store import Split
 from ccdd.diffusion.clean import CleanBatch
 from ccdd.diffusion.noise import Noise
-from ccdd.encoders.blocks import by_blocks
-from ccdd.encoders.build import restore_encoder
+from ccdd.encoders.base import by_blocks, restore_encoder
 from ccdd.encoders.settings import kind_of
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.perplexity import measure

@@ -5,11 +5,13 @@ import pickle
 import re
 import shutil
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.hub import with_data_commit
 from ccdd.common.storage import atomic_write
 from ccdd.models.location import CONFIG, MERGED, Location
 
@@ -98,6 +100,17 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         f"{path} has format {version}, and this release reads 1 to {FORMAT}. Upgrade ccdd.",
     )
     return migrated_checkpoint(contents)
+
+
+def lineage(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A run's settings, then those of each run that it was tuned or branched from, as far as they are still found."""
+    yield config
+    seen: set[str | None] = {None}
+    with suppress(UserError, OSError):
+        while (parent := config.get("branch") or config.get("checkpoint")) not in seen:
+            seen.add(parent)
+            stored = read_checkpoint(find_checkpoint(str(parent)))["ccdd"]
+            yield (config := with_data_commit(stored["config"], stored.get("commits", {})))
 
 
 def write_checkpoint(contents: dict[str, Any], path: Path, copies: Sequence[Path] = (), rotate: bool = True) -> None:

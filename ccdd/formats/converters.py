@@ -8,8 +8,7 @@ import yaml
 
 from ccdd.backbones.architecture import Architecture
 from ccdd.common.errors import UserError, first_line, require
-from ccdd.data.tokenizers.pretrained import load_transformers_tokenizer, separators
-from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.data.tokenizers.tokenizer import Tokenizer, load_transformers_tokenizer, separators
 from ccdd.diffusion.schedule import Schedule
 from ccdd.diffusion.settings import LatentMasking, LatentPath, LatentWeight
 from ccdd.diffusion.tokens import TokenProcess

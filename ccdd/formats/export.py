@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ccdd import __version__
-from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.errors import explained, require
 from ccdd.common.storage import cache_root, file_sha256, fingerprint, write_text
 from ccdd.data.caching import read_json
 from ccdd.formats.checkpoint import OURS
@@ -29,7 +29,6 @@ from ccdd.models.weights import load_strictly, read_tensors, take_under
 EXPORT_FORMAT = 5
 WEIGHTS, TOKENIZER = "model.safetensors", "tokenizer.json"
 PATH = re.compile(r"(~|\.\.?)?/.*|[\w.-]+(/[^/\s]+){2,}")  # what cannot be a hub id
-DAMAGED = "The {} of {} is damaged ({}). Export it again."
 PLACE = "<this folder or its hub id>"
 PRIVATE = ("output_dir", "cache_dir", "checkpoint", "logger", "probe", "icl")  # these do not describe the model
 
@@ -51,23 +50,17 @@ def open_export(location: Location, loading: Loading) -> Model:
         f"{location.name} has export format {version}, and this release reads up to {EXPORT_FORMAT}. Upgrade ccdd.",
     )
     folder = OURS if stored.get("merged") else ""
-    try:
+    with explained(f"The {CONFIG} of {location.name} is damaged", "Export it again."):
         stored = migrated_export(stored)
-    except (KeyError, TypeError) as error:
-        raise UserError(DAMAGED.format(CONFIG, location.name, first_line(error))) from error
     if not stored.get("without_checksums"):
         _verify_files(location, folder, stored.get("sha256"))
     state, backend = read_tensors(location.needed(folder + WEIGHTS)), location.needed(folder + TOKENIZER).read_bytes()
     targets = take_under("encoder.", state)
-    try:
+    with explained(f"The {CONFIG} or {TOKENIZER} of {location.name} is damaged", "Export it again."):
         model = stored["model"]
         parts = {"tokenizer": {**model["tokenizer"], "backend": backend.decode()}}
         spec = ModelSpec.from_state({**model, **parts, "encoder": model["encoder"] and model["encoder"] | targets})
         details = {key: stored[key] for key in ("valid_key", "step", "weights")} | {"config": stored["training"]}
-    except UserError:
-        raise
-    except Exception as error:  # the tokenizers library raises bare Exceptions
-        raise UserError(DAMAGED.format(f"{CONFIG} or {TOKENIZER}", location.name, first_line(error))) from error
     if folder and (base := spec.architecture.base):
         spec = spec.with_base(replace(base, **place_of(location)))
     load_strictly(spec.method, take_under("method.", state), location.name, assign=False)

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from ccdd.backbones.architecture import Architecture, Base
-from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.errors import explained, require
 from ccdd.data.tokenizers.chat import Chat
-from ccdd.data.tokenizers.pretrained import load_transformers_tokenizer
-from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.data.tokenizers.tokenizer import Tokenizer, load_transformers_tokenizer
 from ccdd.diffusion.denoiser import Denoiser, Inputs
 from ccdd.diffusion.tokens import TokenProcess
 from ccdd.methods.build import build_method
@@ -78,14 +77,10 @@ def _verify(name: str, network: OutsideNetwork, device: torch.device) -> None:
     """Two short texts show which way attention runs, and that body and head give what the whole model does."""
     tokens, clock = torch.tensor([[4, 5, 6, 7], [4, 5, 8, 7]], device=device), torch.ones(2, device=device)
     tolerance = 1e-3 if network.model.dtype == torch.float32 else 0.05
-    try:
+    with explained(f"{name} cannot be run as a body and a head, so it is not supported", "Use another model."):
         hidden = network(Inputs(tokens, None, clock, clock)).hidden
         ours = torch.cat([logits for _, logits in network.logits(hidden[0, 1:])])
         whole = network.model(tokens[:1].to(network.model.device)).logits[0].float().to(device)
-    except Exception as error:
-        raise UserError(
-            f"{name} cannot be run as a body and a head, so it is not supported: {first_line(error)}"
-        ) from error
     whole = whole[:-1] if network.family in ("causal", "dream") else whole[1:]
     agree = (ours - whole).where(ours.isfinite(), 0).abs().max() <= tolerance * whole.abs().max()
     require(agree, f"The body and head of {name} do not give its own logits, so it is not supported.")

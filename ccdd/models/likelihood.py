@@ -13,8 +13,7 @@ from ccdd.data.batch import Batch
 from ccdd.diffusion.clean import CleanBatch, LikelihoodRequest
 from ccdd.diffusion.denoiser import Denoiser
 from ccdd.diffusion.noise import GOLDEN_RATIO, Noise
-from ccdd.encoders.base import Encoder, targets
-from ccdd.encoders.blocks import by_blocks
+from ccdd.encoders.base import Encoder, by_blocks, targets
 from ccdd.methods.paths import nats_in_passes
 from ccdd.models.huggingface.network import framed
 from ccdd.models.settings import LikelihoodSettings

@@ -19,8 +19,7 @@ from ccdd.common.processes import shared_out
 from ccdd.common.storage import fingerprint
 from ccdd.data.tokenizers.chat import Chat
 from ccdd.diffusion.denoiser import Denoiser
-from ccdd.encoders.base import Encoder, digest, standardise
-from ccdd.encoders.build import restore_encoder
+from ccdd.encoders.base import Encoder, digest, restore_encoder, standardise
 from ccdd.models import prompts, steering
 from ccdd.models.arguments import list_of, require_positive, require_whole, sampler_of, text_of, texts_of
 from ccdd.models.generate import Observer, Sample, SampleBatch, batches

@@ -12,7 +12,7 @@ from ccdd.common.errors import require
 from ccdd.data.messages import Message
 from ccdd.data.sources.reader import read_prompts
 from ccdd.diffusion.noise import Noise
-from ccdd.encoders.blocks import by_blocks
+from ccdd.encoders.base import by_blocks
 from ccdd.models.arguments import list_of, text_of
 from ccdd.models.generate import padded
 from ccdd.models.prompts import Messages, Prompts, reply_canvas

@@ -19,8 +19,7 @@ from ccdd.data.batch import Batch, plain_batch
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.clean import CleanBatch
 from ccdd.diffusion.noise import Noise, derive_seed
-from ccdd.encoders.base import Encoder
-from ccdd.encoders.build import restore_encoder
+from ccdd.encoders.base import Encoder, restore_encoder
 from ccdd.formats.checkpoint import FORMAT, find_checkpoint, read_checkpoint
 from ccdd.formats.migrate import migrated_checkpoint
 from ccdd.methods.objective import Losses

@@ -15,8 +15,7 @@ from ccdd.common.hub import with_data_commit
 from ccdd.common.storage import cache_root, fingerprint
 from ccdd.data.batch import Batch
 from ccdd.data.corpus import Source
-from ccdd.data.loaders import EvaluationBatches, evaluation_batches, prefetched, training_batches
-from ccdd.data.order import Turns, rank_slots
+from ccdd.data.loaders import EvaluationBatches, Turns, prefetched, rank_slots, training_batches
 from ccdd.data.prepare import prepare
 from ccdd.data.sources.build import Mixture, make_source
 from ccdd.data.store import ReadRows, Split, lost_text
@@ -167,7 +166,7 @@ class TextDataModule(LightningDataModule):
     def _held_out(self, limit: int | None) -> Any:
         """A mixture gives all of its held-out text together, and then each source's."""
         splits = [self.valid, *self.valid.parts][: len(self.figure_suffixes)]
-        loaders = [evaluation_batches(split, self.eval_batch_size, limit, *self._ranks()) for split in splits]
+        loaders = [EvaluationBatches(split, self.eval_batch_size, limit, *self._ranks()) for split in splits]
         return loaders if loaders[1:] else loaders[0]
 
     def val_dataloader(self) -> EvaluationBatches | list[EvaluationBatches]:
@@ -178,7 +177,7 @@ class TextDataModule(LightningDataModule):
         return self._held_out(None)
 
     def predict_dataloader(self) -> EvaluationBatches:
-        return evaluation_batches(self.valid, self.eval_batch_size, self.valid_limit, *self._ranks())
+        return EvaluationBatches(self.valid, self.eval_batch_size, self.valid_limit, *self._ranks())
 
     def state_dict(self) -> dict[str, Any]:
         """With the trainer's step, this gives each source's place. It is a collective when several ranks stream."""

@@ -3,12 +3,13 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import is_dataclass
 from random import Random
 from typing import Any, ClassVar, NamedTuple
 
 from ccdd.common.errors import UserError, require
+from ccdd.common.options import NoOptions, validated
 from ccdd.common.registry import lookup
-from ccdd.data.sources.build import with_options
 
 
 class Problem(NamedTuple):
@@ -100,4 +101,5 @@ def close_up(text: str, separators: str) -> str:
 def load_puzzle(name: str, options: dict[str, Any] | None = None) -> Puzzle:
     part = lookup("puzzle", name)
     require(isinstance(part, type) and issubclass(part, Puzzle), f"The puzzle {name!r} must subclass ccdd.Puzzle.")
-    return with_options(part, options or {}, "data.options.", f"the puzzle {name}")
+    checked: Any = validated(part if is_dataclass(part) else NoOptions, options or {}, "data.options.")
+    return checked if is_dataclass(part) else part()

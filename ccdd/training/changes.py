@@ -92,8 +92,7 @@ def with_new_places(before: dict[str, Any], config: dict[str, Any], model: dict[
 
     `model` is the checkpoint's. A tokenizer is compared here, and an encoder's weights when it is restored.
     """
-    from ccdd.data.tokenizers.pretrained import load_separators
-    from ccdd.data.tokenizers.tokenizer import Tokenizer
+    from ccdd.data.tokenizers.tokenizer import Tokenizer, load_separators
 
     encoder = model["encoder"]
     has_hash = encoder is not None and kind_of(encoder.get("kind"), encoder["name"]) == "contextual"

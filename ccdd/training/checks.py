@@ -14,9 +14,9 @@ from ccdd.backbones.verify import perturb
 from ccdd.common.devices import peak_memory, seconds_for
 from ccdd.common.storage import human_bytes
 from ccdd.data.batch import plain_batch
-from ccdd.data.tokenizers.pretrained import load_separators
+from ccdd.data.tokenizers.tokenizer import load_separators
 from ccdd.diffusion.settings import RewardOptions
-from ccdd.encoders.build import build_encoder
+from ccdd.encoders.base import EncoderSetup, build_encoder
 from ccdd.formats.checkpoint import find_checkpoint, read_checkpoint
 from ccdd.modules.optimizing import stored_parameters
 from ccdd.modules.trial import Dense, Trial
@@ -109,7 +109,9 @@ def encoder(plan: Plan) -> str:
     batch = plain_batch(tokens, tokenizer, settings.seq_len)
     with tempfile.TemporaryDirectory() as cache:
         cut = replace(settings.encoder, projection="truncate")
-        loaded = build_encoder(cut, tokenizer, lambda rows: batch, settings.seq_len, Path(cache), plan.device)
+        loaded = build_encoder(
+            EncoderSetup(cut, tokenizer, lambda rows: batch, settings.seq_len, Path(cache), plan.device)
+        )
     loaded.to(plan.device)
     if not loaded(tokens.to(plan.device), None).isfinite().all():
         raise Mismatch("its latents are not finite")

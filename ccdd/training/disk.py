@@ -8,7 +8,7 @@ import torch
 
 from ccdd.common.errors import require
 from ccdd.common.storage import cache_root, human_bytes
-from ccdd.encoders.blocks import by_blocks
+from ccdd.encoders.base import by_blocks
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import encodes_in_bf16
 from ccdd.formats.checkpoint import FOLDER

@@ -17,7 +17,7 @@ from ccdd.common.storage import human_bytes
 from ccdd.data.corpus import Source
 from ccdd.data.sources.hub import HubSource
 from ccdd.data.sources.text import TextSource
-from ccdd.data.tokenizers.pretrained import load_separators
+from ccdd.data.tokenizers.tokenizer import load_separators
 from ccdd.evaluation.scaling import training_flops
 from ccdd.evaluation.tables import print_table
 from ccdd.modules.base import DiffusionModule

@@ -16,14 +16,12 @@ from ccdd.common.hub import with_data_commit
 from ccdd.common.nested import get
 from ccdd.common.storage import cache_root
 from ccdd.data.prepare import load_tokenizer
-from ccdd.data.sources.build import make_source
+from ccdd.data.sources.build import make_source, require_unseen
 from ccdd.data.sources.hub import HubSource
-from ccdd.data.sources.shards import require_unseen
 from ccdd.data.tokenizers.tokenizer import Tokenizer
-from ccdd.encoders.base import Encoder
-from ccdd.encoders.build import build_encoder, restore_encoder
+from ccdd.encoders.base import Encoder, EncoderSetup, build_encoder, restore_encoder
 from ccdd.encoders.settings import EncoderSettings
-from ccdd.formats.checkpoint import locate
+from ccdd.formats.checkpoint import lineage, locate
 from ccdd.formats.loading import OPENERS, open_model
 from ccdd.formats.outside import open_as_base
 from ccdd.methods.build import method_class
@@ -115,8 +113,7 @@ class Plan:
         theirs = self.parent.config if self.parent else {}
         if self.folder.is_new_branch and names_other_data(self.before, self.merged):
             theirs = with_data_commit(self.before, self.folder.commits)
-        if get(theirs, "data.kind") in ("text", "hub"):
-            require_unseen(source, make_source(theirs["data"]), self.cache)
+        require_unseen(source, lineage(theirs), self.cache)
         sizes = settings.seq_len, settings.batch_size, settings.micro_batch_size or VALIDATION_BATCH
         limit, workers = settings.validation.limit, settings.workers
         return TextDataModule(source, self._tokenizer(), *sizes, settings.seed, self.cache, limit, workers)
@@ -126,7 +123,9 @@ class Plan:
         if self.earlier is not None and self.earlier.encoder is not None:
             encoder = restore_encoder(self.earlier.encoder, data.tokenizer, chosen.name, chosen.revision)
         else:
-            encoder = build_encoder(chosen, data.tokenizer, data.sample_batch, data.seq_len, self.cache, self.device)
+            encoder = build_encoder(
+                EncoderSetup(chosen, data.tokenizer, data.sample_batch, data.seq_len, self.cache, self.device)
+            )
         require(
             self.settings.latent_masking == "zero" or encoder.reads_masks,
             "latent_masking=reencode needs an encoder that knows the mask token, such as roberta or minilm, and that "

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from ccdd import Inputs
-from ccdd.data.tokenizers.pretrained import load_separators
+from ccdd.data.tokenizers.tokenizer import load_separators
 from ccdd.diffusion.clean import CleanBatch
 from ccdd.diffusion.noise import Noise
-from ccdd.encoders.blocks import by_blocks
+from ccdd.encoders.base import by_blocks
 from ccdd.encoders.contextual import ContextualEncoder
 from tests.support.blocks import (
     LENGTH,

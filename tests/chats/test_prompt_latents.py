@@ -10,7 +10,7 @@ import torch
 import ccdd
 from ccdd.data.prepare import prepare
 from ccdd.data.sources.build import make_source
-from ccdd.encoders.blocks import by_blocks
+from ccdd.encoders.base import by_blocks
 from ccdd.encoders.cache import LatentCache
 from ccdd.encoders.contextual import ContextualEncoder
 from ccdd.methods.build import build_method

@@ -11,11 +11,11 @@ def test_preparing_goes_on_after_a_kill_and_leaves_training_nothing_to_encode(qw
     options = (*corpus, f"encoder.name={qwen3}", f"cache_dir={tmp_path / 'cache'}", "max_steps=30")
     encoded, encode = [], LatentCache._encode
 
-    def dying(self, chunk, device):
+    def dying(self, chunk):
         encoded.append(chunk)
         if len(encoded) == 2:
             raise KeyboardInterrupt
-        encode(self, chunk, device)
+        encode(self, chunk)
 
     monkeypatch.setattr("ccdd.encoders.cache.MIN_CHUNK_TOKENS", 128)
     monkeypatch.setattr(LatentCache, "_encode", dying)

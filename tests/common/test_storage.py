@@ -1,5 +1,4 @@
 import os
-import time
 
 import pytest
 
@@ -29,13 +28,7 @@ def test_a_failed_write_keeps_the_earlier_file(tmp_path):
 
 
 def test_what_killed_writers_left_is_removed_and_other_files_stay(tmp_path):
-    abandoned, busy = (tmp_path / f".a.ckpt.{digit * 16}.partial" for digit in "01")
-    foreign = tmp_path / ".download.partial"
-    for file in (abandoned, busy, foreign):
-        file.touch()
-    for file in (abandoned, foreign):
-        os.utime(file, (0, time.time() - storage.ABANDONED_SECONDS - 1))
-    write_text(tmp_path / "b.txt", "text")
-    assert set(tmp_path.iterdir()) == {busy, foreign, tmp_path / "b.txt"}
+    for name in (".a.ckpt.0123.partial", "b.partial"):
+        (tmp_path / name).touch()
     storage.remove_partial_files(tmp_path)
-    assert os.listdir(tmp_path) == ["b.txt"]
+    assert os.listdir(tmp_path) == ["b.partial"]

@@ -99,8 +99,8 @@ class TestInterruptions:
         monkeypatch.setattr(os, "fsync", lambda descriptor: None)
         real, plan = SplitWriter.write, Counter()
 
-        def write(self, rows):
-            real(self, rows)
+        def write(self, *rows):
+            real(self, *rows)
             plan["writes"] += 1
             if plan["after"] and plan["writes"] % plan["after"] == 0:
                 raise KeyboardInterrupt
@@ -142,7 +142,7 @@ class TestInterruptions:
         with pytest.raises(KeyboardInterrupt):
             prepare(source, "valid", bytewise, 16, cache)
         interrupt["after"] = 0
-        flip_a_bit(next(cache.glob(f"splits/.*.partial/{name}")))
+        flip_a_bit(next(cache.glob(f"splits/*/{name}")))
         assert contents(prepare(source, "valid", bytewise, 16, cache)) == contents(
             prepare(source, "valid", bytewise, 16, tmp_path / "whole")
         )
@@ -175,9 +175,9 @@ def test_a_file_is_hashed_once_until_it_changes(write, cache, monkeypatch):
     source = make_source({"kind": "text", "train": write("a.txt", "\n".join(LINES))})
     tokenizer = load_tokenizer("chars", source, 8, cache)
     train, _ = (prepare(source, split, tokenizer, 8, cache) for split in ("train", "valid"))
-    assert len(hashed) == 1
+    assert hashed.count(source.train) == 1
     write("a.txt", "\n".join(LINES[1:]))
-    assert prepare(source, "train", tokenizer, 8, cache).key != train.key and len(hashed) == 2
+    assert prepare(source, "train", tokenizer, 8, cache).key != train.key and hashed.count(source.train) == 2
 
 
 def test_too_many_open_files_are_not_taken_for_damage(source, bytewise, cache, monkeypatch):

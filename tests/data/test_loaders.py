@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from ccdd import UserError
-from ccdd.data.loaders import evaluation_batches, prefetched, training_batches
-from ccdd.data.order import rank_slots, shuffled
+from ccdd.data.loaders import EvaluationBatches, prefetched, rank_slots, shuffled, training_batches
 from ccdd.data.prepare import prepare
 from ccdd.data.sources.build import make_source
 
@@ -69,7 +68,7 @@ def test_fewer_rows_than_ranks_is_refused():
 
 @pytest.mark.parametrize(("batch_size", "limit", "world_size"), [(4, None, 1), (4, None, 2), (2, 5, 4), (3, 99, 3)])
 def test_evaluation_scores_each_row_once(split, batch_size, limit, world_size):
-    ranks = [evaluation_batches(split, batch_size, limit, rank, world_size) for rank in range(world_size)]
+    ranks = [EvaluationBatches(split, batch_size, limit, rank, world_size) for rank in range(world_size)]
     assert {len(list(batches)) for batches in ranks} == {len(ranks[0])}
     batches = [batch for own in ranks for batch in own]
     rows = min(limit or 11, 11)

@@ -12,10 +12,10 @@ import torch
 
 from ccdd import UserError
 from ccdd.data import stream
-from ccdd.data.order import Turns
+from ccdd.data.loaders import Turns
 from ccdd.data.prepare import load_tokenizer
-from ccdd.data.sources.build import make_source
-from ccdd.data.sources.shards import Shard, require_unseen
+from ccdd.data.sources.build import make_source, require_unseen
+from ccdd.data.sources.shards import Shard
 from tests.data.conftest import module_at
 from tests.support import runs
 
@@ -169,12 +169,12 @@ def test_fifty_sources_are_each_read_a_fixed_number_of_times(write, streaming, b
         ({"weights": [1]}, r"data\.weights has 1 weight\(s\), but data\.train lists 2"),
         ({"train": None}, "lists 0 source"),
         ({"weights": [0, 0]}, "all 0"),
-        ({"weights": [1, -1]}, r"data\.weights cannot be"),
-        ({"weights": [1, float("nan")]}, r"data\.weights cannot be"),
+        ({"weights": [1, -1]}, r"data\.weights is"),
+        ({"weights": [1, float("nan")]}, r"data\.weights is"),
         ({"valid": "v.txt"}, "one path for each"),
         ({"train": ["a.txt", {"column": "body"}]}, "names its files as `train`"),
         ({"train": ["a.txt", {"name": "a/b", "streaming": True}]}, "for the whole mixture"),
-        ({"train": ["a.txt", {"name": "a/b", "colum": "x"}]}, r"data\.colum is not an option"),
+        ({"train": ["a.txt", {"name": "a/b", "colum": "x"}]}, r"no option data\.colum"),
         ({"train": ["a.txt", {"name": "a/b"}], "weights": None}, "needs a mixture"),
     ],
 )
@@ -196,7 +196,9 @@ def test_sources_that_do_not_go_together_are_refused(mix, write, bytewise, cache
     refused("same text", other, write("copy.txt", Path(other).read_text()))
     refused("web is packed and chats is chat", web, write("chats.csv", "instruction,output\na,b\nc,d"))
     with pytest.raises(UserError, match="checkpoint was trained on text"):
-        require_unseen(make_source(mix(b=1, a=1).settings() | {"holdout": 3}), mix(a=1, c=1), cache)
+        require_unseen(
+            make_source(mix(b=1, a=1).settings() | {"holdout": 3}), [{"data": mix(a=1, c=1).settings()}], cache
+        )
 
 
 def test_settings_find_the_same_sources_from_any_folder(tmp_path, monkeypatch):

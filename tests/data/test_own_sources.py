@@ -86,10 +86,10 @@ def test_a_puzzle_from_a_notebook_is_known_by_its_problems(cache, monkeypatch):
     ("settings", "message"),
     [
         ({"kind": "counting"}, r"data\.last is missing"),
-        ({"kind": "counting", "last": 0}, r"data\.last cannot be 0"),
-        ({"kind": "counting", "last": 1, "first": 0}, "not an option of counting data, which has: last, step"),
-        ({"kind": "puzzle", "puzzle": "rotate", "options": {"by": "two"}}, r"data\.options\.by cannot be 'two'"),
-        ({"kind": "puzzle", "options": {"by": 2}}, "not an option of the puzzle sudoku, which has: none"),
+        ({"kind": "counting", "last": 0}, r"data\.last is 0"),
+        ({"kind": "counting", "last": 1, "first": 0}, r"no option data\.first"),
+        ({"kind": "puzzle", "puzzle": "rotate", "options": {"by": "two"}}, r"data\.options\.by is 'two'"),
+        ({"kind": "puzzle", "options": {"by": 2}}, r"no option data\.options\.by"),
     ],
 )
 def test_their_options_are_checked(settings, message):

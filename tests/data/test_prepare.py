@@ -1,5 +1,7 @@
 import errno
+import gzip
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
@@ -12,12 +14,12 @@ from ccdd import UserError
 from ccdd.data import caching, packing
 from ccdd.data import prepare as preparing
 from ccdd.data.prepare import load_tokenizer, prepare
-from ccdd.data.sources import holdout as holding_out
+from ccdd.data.sources import shards
 from ccdd.data.sources.build import make_source
-from ccdd.data.sources.shards import require_unseen
 from ccdd.data.store import SplitWriter
 from ccdd.data.tokenizers.fitting import fit_bpe
 from ccdd.data.tokenizers.tokenizer import Tokenizer
+from tests.support import runs
 
 
 def text_source(**settings):
@@ -167,7 +169,7 @@ def test_a_truncated_split_is_rebuilt(name, write, bytewise, cache):
 
 
 def test_a_full_disk_leaves_nothing_behind(write, bytewise, cache, monkeypatch):
-    def full(self, rows):
+    def full(self, *rows):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(SplitWriter, "write", full)
@@ -205,7 +207,7 @@ def test_holding_out_crosses_files_and_reads_only_the_last(write, read, monkeypa
     assert read("train", train=paths[1:], holdout=3, holdout_from="end") == ["a"]
     with pytest.raises(UserError, match="would hold out all 4 documents"):
         read(train=paths[1:], holdout=4, holdout_from="end")
-    monkeypatch.setattr(holding_out, "MOST_HELD_OUT", 2)
+    monkeypatch.setattr(shards, "MOST_HELD_OUT", 2)
     assert read(train=paths, holdout=0.9, holdout_from="end") == ["c", "d"]
 
 
@@ -220,15 +222,30 @@ def test_every_listed_path_gives_held_out_text(write, read):
         assert train == texts["a"][:57] + texts["b"][:19] + texts["c"]
 
 
-def test_text_that_was_trained_on_is_not_held_out(write, cache):
-    path, copy = (write(name, "\n".join(f"line {number}" for number in range(100))) for name in ("a.txt", "b.txt"))
-    parent, other = text_source(train=path), write("c.txt", "one\ntwo")
-    for settings in ({"train": copy, "holdout": 0.3}, {"train": other, "valid": copy}):
-        with pytest.raises(UserError, match=r"trained on text of .*a\.txt .*data\.holdout=0\.05"):
-            require_unseen(text_source(**settings), parent, cache)
-    for settings in ({"train": copy}, {"train": copy, "holdout": 2}, {"train": other}, {"train": path, "valid": other}):
-        require_unseen(text_source(**settings), parent, cache)
-    assert [text_source(train=path, valid=valid).trains_on_validation for valid in (copy, other)] == [True, False]
+def test_text_that_was_trained_on_is_not_held_out(write, tmp_path, capsys):
+    text = "\n".join(f"line {number}" for number in range(100))
+    path, copy, zipped = write("a.txt", text), write("b.txt", text), write("c.txt.gz", gzip.compress(text.encode()))
+    other, brief = write("d.txt", "line 7 line\n" * 40), ("model=mdlm", "max_steps=1", "data=text")
+    parent = runs.train(tmp_path / "parent", *brief, f"data.train={path}")
+    child = runs.train(tmp_path / "child", *brief, f"checkpoint={parent}", f"data.train={other}")
+    for command in (
+        ["train", f"checkpoint={parent}", f"data.train={other}", f"data.valid={copy}"],
+        ["train", f"checkpoint={child}", f"data.train={other}", f"data.valid={zipped}"],
+        ["evaluate", f"checkpoint={parent}", f"data.train={zipped}", "data.holdout=0.3"],
+        ["evaluate", f"checkpoint={child}", f"data.train={copy}", "data.holdout=0.3"],
+    ):
+        refusal = runs.refusal(capsys, [*command, "data=text", f"output_dir={tmp_path / 'refused'}"])
+        assert re.search(r"trained on text of .*a\.txt .*data\.holdout=0\.05", refusal)
+    for holdout in (0.05, 2):
+        options = ("task=perplexity", "data=text", f"data.train={zipped}", f"data.holdout={holdout}")
+        assert runs.evaluate(child, tmp_path / "scores", *options)["data"]["holdout"] == holdout
+
+
+def test_a_copy_of_a_validation_file_is_left_out_of_training(write, read):
+    start = "the same start " * 500
+    valid, longer = write("valid.txt", start), write("longer.txt", f"{start}\nmore")
+    copies = [write("copy.txt", start), write("copy.txt.gz", gzip.compress(start.encode()))]
+    assert read("train", train=[valid, *copies, longer], valid=valid) == [start, "more"]
 
 
 def test_pairs_are_held_out_whole(write, read):

@@ -343,7 +343,7 @@ POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\ns
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl.zst", "a.parquet"])
 def test_a_git_lfs_pointer_is_never_read_or_skipped(name, tmp_path, write, read):
     write("d/0.txt", "text")
-    for content in (POINTER, COMPRESSORS[".zst"](POINTER.replace("\n", "\r\n").encode())):
+    for content in (POINTER, POINTER.replace("\n", "\r\n")):
         write(f"d/{name}", content)
         with pytest.raises(UserError, match=f"{name} is a Git LFS pointer"):
             read(valid=str(tmp_path / "d"), bad_records="skip")

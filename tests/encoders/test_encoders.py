@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -9,11 +11,9 @@ from ccdd.data.sources.build import make_source
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.encoders import cache as cache_module
 from ccdd.encoders.alignment import align
-from ccdd.encoders.base import LookupEncoder
-from ccdd.encoders.build import build_encoder, restore_encoder
+from ccdd.encoders.base import EncoderSetup, LookupEncoder, build_encoder, restore_encoder
 from ccdd.encoders.cache import LatentCache
-from ccdd.encoders.contextual import ContextualEncoder
-from ccdd.encoders.projection import principal_components
+from ccdd.encoders.contextual import ContextualEncoder, principal_components
 from ccdd.encoders.settings import EncoderSettings
 from tests.support.pretrained import save_qwen3
 
@@ -56,7 +56,9 @@ def test_principal_components_find_planted_directions():
 def test_a_checkpoints_state_gives_the_same_targets_and_refuses_other_weights(qwen3, tmp_path):
     tokenizer = Tokenizer.from_pretrained(str(qwen3))
     batch = prepare(STORIES, "train", tokenizer, 16, tmp_path).batch(np.arange(12))
-    encoder = build_encoder(EncoderSettings(str(qwen3), dim=4), tokenizer, lambda rows: batch, 16, tmp_path, CPU)
+    encoder = build_encoder(
+        EncoderSetup(EncoderSettings(str(qwen3), dim=4), tokenizer, lambda rows: batch, 16, tmp_path, CPU)
+    )
     assert torch.equal(restore_encoder(encoder.state(), tokenizer)(batch.tokens), encoder(batch.tokens))
     assert sum(value.numel() for value in encoder.state().values() if isinstance(value, torch.Tensor)) == 48 * 5
     with pytest.raises(UserError, match="other weights"):
@@ -87,12 +89,10 @@ def test_a_damaged_projection_is_fitted_again(qwen3, tmp_path):
     tokenizer = Tokenizer.from_pretrained(str(qwen3))
     batch = prepare(STORIES, "train", tokenizer, 16, tmp_path).batch(np.arange(12))
     arguments = (EncoderSettings(name=str(qwen3), dim=4), tokenizer, lambda rows: batch, 16, tmp_path, CPU)
-    matrix = build_encoder(*arguments).projection.matrix
-    (path,) = tmp_path.glob("projections/*.pt")
-    content = path.read_bytes()
-    assert matrix.numpy().tobytes() in content
-    path.write_bytes(content.replace(matrix.numpy().tobytes(), bytes(matrix.nbytes)))
-    assert torch.equal(build_encoder(*arguments).projection.matrix, matrix)
+    matrix = build_encoder(EncoderSetup(*arguments)).projection.matrix
+    (path,) = tmp_path.glob("projections/*.json")
+    path.write_text(path.read_text().replace("AAAA", "AAAB"))
+    assert torch.equal(build_encoder(EncoderSetup(*arguments)).projection.matrix, matrix)
 
 
 def test_the_lookup_table_is_standardised():
@@ -135,23 +135,23 @@ class TestCache:
 
     def test_it_holds_the_targets_in_64_bytes_a_token(self, cache):
         self.assert_right(cache)
-        assert cache.file.stat().st_size == 64 * cache.split.tokens.size
+        assert (cache.folder / "latents.f16").stat().st_size == 64 * cache.split.tokens.size
 
     def test_the_encoder_is_moved_to_the_device_before_it_encodes(self, cache, monkeypatch):
         calls = []
         monkeypatch.setattr(cache.encoder, "to", calls.append)
-        monkeypatch.setattr(cache, "_encode", lambda chunk, device: calls.append(chunk))
+        monkeypatch.setattr(cache, "_encode", calls.append)
         cache.fill(torch.device("cuda", 1))
         assert calls[:2] == [torch.device("cuda", 1), 0]
 
     def test_an_interrupted_fill_encodes_only_what_is_missing(self, cache, monkeypatch):
         encode, calls = cache._encode, []
 
-        def flaky(chunk, device):
+        def flaky(chunk):
             calls.append(chunk)
             if calls == [0, 1, 2]:
                 raise KeyboardInterrupt
-            encode(chunk, device)
+            encode(chunk)
 
         monkeypatch.setattr(cache, "_encode", flaky)
         with pytest.raises(KeyboardInterrupt):
@@ -161,16 +161,16 @@ class TestCache:
 
     def test_a_cut_off_file_is_encoded_again(self, cache):
         cache.fill(CPU)
-        cache.file.write_bytes(cache.file.read_bytes()[:1000])
+        os.truncate(cache.folder / "latents.f16", 1000)
         self.assert_right(cache)
 
-    @pytest.mark.parametrize("damage", ["bit", "cut", "marker"])
+    @pytest.mark.parametrize("damage", ["bit", "cut", "checksum"])
     def test_damage_while_training_costs_only_the_chunks_that_it_hit(self, cache, damage, monkeypatch):
         rows, last = np.arange(len(cache.split)), cache.chunks[-1]
         expected, latents = cache.fill(CPU)[rows], cache.fill(CPU)
         encode, calls = cache._encode, []
-        monkeypatch.setattr(cache, "_encode", lambda chunk, device: calls.append(chunk) or encode(chunk, device))
-        with (cache.done / str(last) if damage == "marker" else cache.file).open("r+b") as file:
+        monkeypatch.setattr(cache, "_encode", lambda chunk: calls.append(chunk) or encode(chunk))
+        with (cache.folder / ("latents.crc" if damage == "checksum" else "latents.f16")).open("r+b") as file:
             file.seek(-2, 2)
             if damage == "cut":
                 file.truncate(last * cache.chunk_rows * cache.row_bytes)

@@ -9,7 +9,7 @@ import torch
 import ccdd
 from ccdd.commands.main import main
 from ccdd.common import registry
-from ccdd.encoders.build import build_encoder, restore_encoder
+from ccdd.encoders.base import build_encoder, restore_encoder
 from ccdd.encoders.settings import EncoderSettings
 from tests.support.runs import assert_same_state, evaluate, refusal, sample, stored, train, train_arguments
 

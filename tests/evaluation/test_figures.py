@@ -14,9 +14,9 @@ from transformers import PreTrainedTokenizerFast
 import ccdd
 from ccdd.common.history import read_history
 from ccdd.data.batch import Batch
-from ccdd.data.loaders import evaluation_batches
+from ccdd.data.loaders import EvaluationBatches
 from ccdd.data.store import make_batch
-from ccdd.encoders.build import restore_encoder
+from ccdd.encoders.base import restore_encoder
 from ccdd.evaluation import replies
 from ccdd.evaluation.perplexity import _interval
 from ccdd.models.likelihood import Likelihoods
@@ -52,7 +52,7 @@ def test_the_interval_of_a_limit_covers_the_figure_of_all_rows(trained):
 
     def measure(limit, seed, draws):
         likelihoods = Likelihoods(model.spec, None, LikelihoodSettings(draws), seed)
-        for batch in evaluation_batches(split, len(split), limit, seed=seed):
+        for batch in EvaluationBatches(split, len(split), limit, seed=seed):
             likelihoods.update(model.denoiser, batch)
         figures = likelihoods.finish()
         return figures["ppl_bound"], figures["ppl_bound_stderr"]

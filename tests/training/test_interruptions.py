@@ -13,7 +13,7 @@ import torch
 
 from ccdd import DiffusionModule
 from ccdd.commands.main import main
-from ccdd.data.order import shuffled
+from ccdd.data.loaders import shuffled
 from ccdd.formats.checkpoint import FORMAT, DamagedCheckpoint, read_checkpoint, write_checkpoint
 from tests.support.pretrained import TEXT
 from tests.support.runs import assert_same_state, launch, refusal, stored, train, train_arguments

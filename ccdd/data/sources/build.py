@@ -1,51 +1,33 @@
 """From the `data` options to a source, or with `data.weights` to a mixture of sources."""
 
 import re
-from collections import Counter
-from dataclasses import fields, is_dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import TypeAdapter, ValidationError
+from typing import Any
 
 from ccdd.common.errors import UserError, require
-from ccdd.common.registry import lookup
+from ccdd.common.nested import get
+from ccdd.common.options import validated
+from ccdd.common.registry import subclass
 from ccdd.data.corpus import Corpus, Layout, Source, SplitName
 from ccdd.data.sources.files import WILDCARD, suffix_of
-from ccdd.data.sources.shards import ShardedSource, trained_and_scored
+from ccdd.data.sources.text import ShardedSource
 
-Part = TypeVar("Part")
 OF_THE_WHOLE = ("train", "valid", "weights")
 
 
-def with_options(part: type[Part], values: dict[str, Any], prefix: str, name: str) -> Part:
-    """An instance of a class whose dataclass fields, if it has any, are its options."""
-    known = sorted(field.name for field in fields(part)) if is_dataclass(part) else []
-    for key in values:
-        require(key in known, f"{prefix}{key} is not an option of {name}, which has: {', '.join(known) or 'none'}.")
-    try:
-        return TypeAdapter(part).validate_python(values) if is_dataclass(part) else part()
-    except ValidationError as error:
-        problem = error.errors()[0]
-        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
-        require(problem["loc"], f"The options of {name} are refused. {reason}.")
-        key = str(problem["loc"][0])
-        require(key in values, f"{prefix}{key} is missing, and {name} needs it. Add +{prefix}{key}=VALUE.")
-        raise UserError(f"{prefix}{key} cannot be {values[key]!r}. {reason}.") from error
-
-
 def source_class(kind: Any) -> type[Source]:
-    part = lookup("source", kind, "data.kind")
-    require(isinstance(part, type) and issubclass(part, Source), f"The source {kind!r} must subclass ccdd.Source.")
-    return part
+    return subclass("source", kind, Source, "data.kind")  # type: ignore[type-abstract]
 
 
 def make_source(settings: dict[str, Any]) -> Source:
     """Check the settings and build their source. Reads no data, and imports neither torch nor Hugging Face's code."""
     values = dict(settings)
     kind = values.pop("kind", None)
-    source = with_options(source_class(kind), values, "data.", f"{kind} data")
-    vars(source)["kind"] = kind  # a plug-in names itself once, where it registers
+    source = validated(source_class(kind), values, "data.")
     if kind == "text" and (whole := source.settings())["weights"] is not None:
         return Mixture(whole, [make_source(entry) for entry in entries(whole)])
     return source
@@ -126,7 +108,7 @@ class Mixture(Source):
 
     def require_compatible(self, cache: Path) -> None:
         """Refuse sources of which one trains on another's held-out text, or whose rows are laid out differently."""
-        if pair := trained_and_scored(self, self, cache):
+        if pair := _trained_and_scored(self, self, cache):
             raise UserError(
                 f"The source {pair[0].describe('train')} holds text that {pair[1].describe('train')} would score as "
                 "held out. Give the sources of a mixture different files."
@@ -142,3 +124,30 @@ class Mixture(Source):
             [corpus.identity for corpus in corpora],
             lambda: (record for corpus in corpora for record in corpus.records()),
         )
+
+
+def _trained_and_scored(training: Source, scoring: Source, cache: Path) -> tuple[ShardedSource, ...]:
+    """Two different sources of which the first trains on text that the second holds out, if there are any."""
+    theirs, ours = ([one for one in side.sources if isinstance(one, ShardedSource)] for side in (training, scoring))
+    names, trained = {getattr(source, "name", None) for source in ours}, defaultdict(list)
+    for source in theirs:
+        with suppress(UserError):  # its files may be gone
+            for shard in source.shards("train", cache) if getattr(source, "name", None) in names else ():
+                trained[shard.content(whole=False)].append((source, shard))
+    for source in ours:
+        for shard in source.shards("valid", cache):
+            for other, seen in trained[shard.content(whole=False)]:
+                if other is not source and shard.overlaps(seen):
+                    return other, source
+    return ()
+
+
+def require_unseen(source: Source, runs: Iterable[dict[str, Any]], cache: Path) -> None:
+    """Refuse held-out text that a model was trained on. `runs` are the settings of those that made it."""
+    for data in (run["data"] for run in runs if get(run, "data.kind") in ("text", "hub")):
+        if pair := _trained_and_scored(make_source(data), source, cache):
+            less = "" if pair[0].has_validation else f", or hold out no more than its data.holdout={pair[0].holdout}"
+            raise UserError(
+                f"The checkpoint was trained on text of {pair[0].describe('train')} that this run would score as held "
+                f"out. Give validation data that it has not seen{less}."
+            )

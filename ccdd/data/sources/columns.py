@@ -1,4 +1,4 @@
-"""The row that the reader yields, and the columns of it that make a document."""
+"""The row that the reader yields, and the columns of it that make a document, a pair or a chat."""
 
 import json
 import math
@@ -10,6 +10,18 @@ from typing import Any, NamedTuple
 
 from ccdd.common.errors import require
 from ccdd.data.corpus import Anchor, Record
+from ccdd.data.messages import (
+    EXTRAS,
+    PREFERENCES,
+    SHAPE,
+    Conversation,
+    Message,
+    extras,
+    is_wanted,
+    read_conversation,
+    truth,
+    with_input,
+)
 from ccdd.data.sources.errors import ReadError, too_long, warn_once
 
 MAX_BYTES = 2**28  # of a row of a small table, or of such a file that is one JSON list
@@ -18,6 +30,10 @@ MARKER = re.compile(
     r"<\|(?:(?:end|start|begin)_?of_?text|eos|eot)\|>|(?:</s>|<eos>|<eot>)(?=\s*$)", re.IGNORECASE | re.MULTILINE
 )
 MENTION = re.compile(r"""(\w |`| ["'(])<\|\w+\|> *\S|<s>.*</s>""")  # a marker inside a sentence, or a closing tag
+MESSAGES = ("messages", "conversations", "conversation")
+INSTRUCTION, INPUT, OUTPUT = ("instruction",), ("input", "context"), ("output", "response")
+CONTEXT = {"input": INPUT, "system": ("system", "system_prompt"), "history": ("history",)}
+EXCHANGES = ((INSTRUCTION, OUTPUT), (("prompt",), ("completion", "chosen")))  # Alpaca's columns, and trl's
 
 
 class Row(NamedTuple):
@@ -150,3 +166,98 @@ class Columns:
         if size > self.max_record_bytes:
             raise too_long(place, self.max_record_bytes)
         return True
+
+
+def _exchange(available: Sequence[str], place: str) -> dict[str, str | None]:
+    """The columns of a prompt and its response, if there are both."""
+    for prompts, responses in EXCHANGES:
+        prompt, response = column_named(prompts, available, place), column_named(responses, available, place)
+        if prompt and response:
+            return {"prompt_column": prompt, "response_column": response}
+    return {}
+
+
+def holds_chats(available: Sequence[str], place: str) -> bool:
+    return bool(column_named((*MESSAGES, "rejected"), available, place) or _exchange(available, place))
+
+
+def _with_others(
+    found: Mapping[str, str | None], context: Sequence[str], available: Sequence[str], place: str
+) -> dict[str, str]:
+    """Adds those of the remaining columns that are this part of the `CONTEXT`, or `EXTRAS`."""
+    left = [name for name in available if name not in found.values()]
+    others = {role: column_named(CONTEXT[role], left, place) for role in context}
+    others |= {role: name for name in left if (role := name.strip().lower()) in EXTRAS}
+    return {role: name for role, name in {**found, **others}.items() if name is not None}
+
+
+@dataclass(frozen=True)
+class PairColumns(Columns):
+    """Two named columns. An `instruction` goes with its `input`, and a row that gives no reply is counted."""
+
+    form: str = "pairs 2"  # for the cache's key
+
+    @property
+    def _context(self) -> list[str]:
+        return ["input"] * (self.names["prompt_column"].strip().lower() in INSTRUCTION)
+
+    def find(self, available: Sequence[str], place: str) -> dict[str, str]:
+        return _with_others(super().find(available, place), self._context, available, place)
+
+    def record(self, row: Row, found: Mapping[str, str]) -> Record | None:
+        cells, place = {role: row.values[name] for role, name in found.items()}, row.place
+        prompt = with_input(self.text(row, found, "prompt_column"), cells, place)
+        response = self.without_markers(self.text(row, found, "response_column"))
+        wanted = is_wanted(extras(cells, place), place)
+        if not wanted or (prompt.strip() and not response.strip()):
+            chat = Conversation((Message("user", ""), Message("assistant", "")), (1,) * wanted, (1,) * (not wanted))
+            return Record("", "", *row[1:], chat)
+        return Record(response, prompt, *row[1:]) if self.has_text(prompt + response, place) else None
+
+
+@dataclass(frozen=True)
+class ChatColumns(PairColumns):
+    """A list of messages, or a prompt and its response, whichever a row has, unless `names` gives one column or two."""
+
+    form: str = "chat 2"
+
+    @property
+    def bare(self) -> None:
+        return None
+
+    @property
+    def example(self) -> str:
+        return f'{{"messages": [{SHAPE}, ...]}}'
+
+    @property
+    def _context(self) -> list[str]:
+        return ["system"] if "column" in self.names else [*super()._context, "system", "history"]
+
+    def find(self, available: Sequence[str], place: str) -> dict[str, str]:
+        if self.names:
+            return super().find(available, place)
+        if not holds_chats(available, place):
+            raise ReadError(
+                f"{place} holds no chat. It has: {listed(available)}. Give it 'messages', 'conversations', "
+                "'prompt' and 'completion', or 'instruction' and 'output'.",
+                column=" to its list of messages",
+                prompt_column=" and data.response_column",
+            )
+        found = {"column": column_named(MESSAGES, available, place), **_exchange(available, place)}
+        return _with_others(found, list(CONTEXT), available, place)
+
+    def record(self, row: Row, found: Mapping[str, str]) -> Record | None:
+        cells = {role: row.values[name] for role, name in found.items()}
+        fields = extras(cells, row.place)
+        sides = [key for key in PREFERENCES if key in fields and truth(fields[key]) is None]
+        if sides and "response_column" not in self.names and not self.names.get("column", "").startswith("chosen"):
+            raise ReadError(
+                f"{row.place} is preference data, with 'chosen' and 'rejected' replies. Keep only the chosen one.",
+                chat="=true with data.column=chosen if that is a whole chat, else with data.prompt_column and "
+                "data.response_column=chosen",
+            )
+        chat = read_conversation(cells, fields, row.place)
+        texts, scored = [message.text for message in chat.messages], set(chat.replies)
+        replies = "".join(texts[turn] for turn in chat.replies)
+        others = "".join(text for turn, text in enumerate(texts) if turn not in scored)
+        return Record(replies, others, *row[1:], chat) if self.has_text(replies + others, row.place) else None

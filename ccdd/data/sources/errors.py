@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, NoReturn
 
 from ccdd.common.errors import UserError, first_line, require
 
@@ -15,7 +14,7 @@ logger = logging.getLogger(__name__)
 class ReadError(UserError):
     """`cause` ends with a fix that needs no option. `options` maps each option that also helps to the words after it.
 
-    The message names the options as `data=` has them.
+    The message names the options as `data=` has them. A reader yields one in place of a record that it cannot read.
     """
 
     def __init__(self, cause: str, **options: str) -> None:
@@ -30,13 +29,6 @@ class ReadError(UserError):
 
 class DamagedFile(ReadError):
     """Nothing more can be read from the file."""
-
-
-class BadRecord(NamedTuple):
-    """What a reader yields in place of a record that it cannot read."""
-
-    error: ReadError
-    number: int  # records before it in its file
 
 
 @contextmanager
@@ -77,32 +69,27 @@ def warn_once(message: str) -> None:
     logger.warning(message)
 
 
-def refuse(error: ReadError) -> NoReturn:
-    what = "leaves out the rest of this file" if isinstance(error, DamagedFile) else "leaves out a few such records"
-    raise UserError(f"{error}\ndata.bad_records=skip {what}. It may be added when a run is resumed.") from error
+class BadRecords:
+    """Refuses the first, or else skips up to `limit`. Each is named and counted once, however often it is read."""
 
-
-class SkippedRecords:
-    """The bad records that were met. Each is named and counted once, however often its file is read."""
-
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
         self.messages: tuple[str, ...] = ()  # each names a record's place and fault
-        self._known: set[str] = set()
 
-    def skip(self, error: ReadError | str) -> None:
-        message = str(error)
+    def meet(self, error: UserError | str) -> None:
+        if self.limit is None:
+            what = "the rest of this file" if isinstance(error, DamagedFile) else "a few such records"
+            raise UserError(f"{error}\ndata.bad_records=skip leaves out {what}. It may be added when a run is resumed.")
         require(
-            len(self._known) + (message not in self._known) <= self.limit,
-            f"More than data.max_bad_records={self.limit} records are bad. The latest:\n{message}\n"
+            len(self.messages) + (str(error) not in self.messages) <= self.limit,
+            f"More than data.max_bad_records={self.limit} records are bad. The latest:\n{error}\n"
             "If the other records are read as they should be, raise data.max_bad_records.",
         )
-        self.add([message])
+        self.add([str(error)])
 
     def add(self, messages: Iterable[str]) -> None:
         """Count records that were skipped before a resume, or by another rank."""
         for message in messages:
-            if message not in self._known:
-                self._known.add(message)
+            if message not in self.messages:
                 self.messages += (message,)
-                logger.warning("Skipped bad record %d (of at most %d): %s", len(self._known), self.limit, message)
+                logger.warning("Skipped bad record %d (of at most %s): %s", len(self.messages), self.limit, message)

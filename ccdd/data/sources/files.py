@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Literal
 
-from ccdd.common.errors import UserError, require
+from ccdd.common.errors import explained, require
 from ccdd.data.sources.errors import ReadError, warn_once
 
 Format = Literal["txt", "jsonl", "csv", "tsv", "parquet", "arrow"]
@@ -27,10 +28,10 @@ SUFFIXES: dict[str, Format] = {
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 AS_TYPED = {",": "comma", ";": "semicolon", "\t": "tab", "|": "pipe"}  # names that need no quotes in a command
 WILDCARD = re.compile(r"[*?[]")
-NEVER_DATA = re.compile(r"\..*|__MACOSX|_SUCCESS|(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
-BY_PRODUCTS = re.compile(
+NOT_DATA = re.compile(
     r"""
-    .*\.(bak|backup|old|orig|swp|tmp)\d* | .*~ | \#.*\# | ~\$.*   # editors' backups and lock files
+    \..* | __MACOSX | _SUCCESS | (readme|licen[cs]e)(\.(md|txt|rst))?
+    | .*\.(bak|backup|old|orig|swp|tmp)\d* | .*~ | \#.*\# | ~\$.* # editors' backups and lock files
     | .*\.(part|partial|crdownload|download|incomplete|lock)      # unfinished downloads
     | .*\.(crc|md5|sha1|sha256|sha512) | (md5|sha\d+)sums?(\.txt)?
     | desktop\.ini | thumbs\.db | .*:zone\.identifier | __pycache__
@@ -97,17 +98,12 @@ def named(files: Sequence[Path]) -> str:
 
 
 def _is_data(path: Path) -> bool:
-    if path.name == "state.json":
-        return not saved_splits(path.parent)
-    return not NEVER_DATA.fullmatch(path.name) and not BY_PRODUCTS.fullmatch(path.name)
+    return not saved_splits(path.parent) if path.name == "state.json" else not NOT_DATA.fullmatch(path.name)
 
 
-def refuse_pointer(path: Path, head: bytes | None = None) -> None:
-    """`head` is the start of the file's content, if that has been read."""
-    if head is None:
-        head = path.read_bytes() if path.stat().st_size <= POINTER_BYTES else b""
+def refuse_pointer(path: Path) -> None:
     require(
-        not LFS_POINTER.match(head),
+        path.stat().st_size > POINTER_BYTES or not LFS_POINTER.match(path.read_bytes()),
         f"{path} is a Git LFS pointer, which stands for a file that was not downloaded. "
         "Run `git lfs pull` in its repository, or download the file itself.",
     )
@@ -115,41 +111,34 @@ def refuse_pointer(path: Path, head: bytes | None = None) -> None:
 
 def saved_splits(folder: Path) -> dict[str, list[Path]]:
     """The files of each split, if `save_to_disk` of `datasets` wrote the folder. A lone data set is "train"."""
-    try:
+    with explained(f"{folder} is from save_to_disk, but is not whole", "Copy it again."):
         if (index := folder / "dataset_dict.json").is_file():
             return {name: saved_splits(folder / name)["train"] for name in json.loads(index.read_bytes())["splits"]}
         if (index := folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
             return {"train": [folder / file["filename"] for file in json.loads(index.read_bytes())["_data_files"]]}
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder} is from save_to_disk, but is not whole ({error!r}). Copy it again.") from error
     return {}
 
 
-def folder_files(folder: Path, left_out: list[Path] | None = None) -> list[Path]:
-    """In name order. The others are appended to `left_out`."""
-    if splits := saved_splits(folder):
+def files_under(path: Path, left_out: list[Path]) -> list[Path]:
+    """A file itself, or those of a folder in name order. What is not data is appended to `left_out`."""
+    if not path.is_dir():
+        return [path]
+    if splits := saved_splits(path):
         require(
             len(splits) == 1,
-            f"{folder} is from save_to_disk, and has the splits {', '.join(splits)}. Give the folder of one, such as "
-            f"{folder / next(iter(splits))}, or use data=hub data.name={folder}.",
+            f"{path} is from save_to_disk, and has the splits {', '.join(splits)}. Give the folder of one, such as "
+            f"{path / next(iter(splits))}, or use data=hub data.name={path}.",
         )
         return next(iter(splits.values()))
-    files = []
-    for entry in sorted(folder.iterdir()):
-        if _is_data(entry):
-            files += folder_files(entry, left_out) if entry.is_dir() else [entry]
-        elif left_out is not None:
-            left_out.append(entry)
-    return files
+    left_out += filterfalse(_is_data, entries := sorted(path.iterdir()))
+    return [file for entry in filter(_is_data, entries) for file in files_under(entry, left_out)]
 
 
 def _files_of(pattern: str, key: str) -> list[Path]:
     paths = [Path(pattern)] if os.path.exists(pattern) else list(map(Path, sorted(glob.glob(pattern, recursive=True))))
     require(paths, f"{key}: {pattern} does not exist or matches no file. Check the path.")
-    left_out: list[Path] = []
-    if any(map(_is_data, paths)):  # a pattern such as *.bak asks for them
-        paths, left_out = list(filter(_is_data, paths)), [path for path in paths if not _is_data(path)]
-    files = [file for path in paths for file in (folder_files(path, left_out) if path.is_dir() else [path])]
+    left_out = list(filterfalse(_is_data, paths)) if any(map(_is_data, paths)) else []  # *.bak asks for them
+    files = [file for path in paths if path not in left_out for file in files_under(path, left_out)]
     if left_out:
         warn_once(f"{key}: left out of {pattern}, as not data: {named(left_out)}. To read one, list it by its path.")
     return files
@@ -162,14 +151,12 @@ def find_files(patterns: list[str], key: str) -> dict[Path, int]:
     """
     files: dict[Path, tuple[Path, int]] = {}
     for number, pattern in enumerate(patterns):
-        try:
+        with explained(f"{key}: cannot read {pattern}", "Check its permissions.", OSError):
             found = _files_of(pattern, key)
             for file in found:
                 require(file.is_file(), f"{key}: {file} is not a regular file. Save its text to a file first.")
                 refuse_pointer(file)
             require(any(file.stat().st_size for file in found), f"{key}: {pattern} is empty. Give files with text.")
-        except OSError as error:
-            raise UserError(f"{key}: cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
         if again := [file for file in found if file.resolve() in files]:
             require(len(again) < len(found), f"{key} lists {pattern} twice, or within an earlier path. List it once.")
             warn_once(f"{key}: {pattern} also matches {named(again)}, which is read only once.")

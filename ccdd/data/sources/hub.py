@@ -8,24 +8,29 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.errors import UserError, explained, require
 from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint, write_text
 from ccdd.data.caching import file_digest, locked, read_json, remember
 from ccdd.data.corpus import Anchor, SplitName
 from ccdd.data.sources.columns import Columns, Row
-from ccdd.data.sources.errors import BadRecord
+from ccdd.data.sources.errors import ReadError
 from ccdd.data.sources.files import refuse_pointer, saved_splits
 from ccdd.data.sources.reader import read_binary
-from ccdd.data.sources.shards import Shard, ShardedSource
+from ccdd.data.sources.shards import Shard
+from ccdd.data.sources.text import ShardedSource
 
 logger = logging.getLogger(__name__)
+FIX = (
+    "Check data.name, data.config and data.revision, and that this machine reaches the hub. "
+    "data.name also takes a folder that holds a copy."
+)
 
 # A split's files, each with its version on the hub, and how many parts `datasets` reads it in (None if we do).
 Listing = dict[str, Any]
@@ -34,8 +39,6 @@ Listing = dict[str, Any]
 @register("source", "hub")
 @dataclass
 class HubSource(ShardedSource):
-    kind = "hub"
-
     name: str = ""  # a hub id, a folder in the hub's layout, or one from save_to_disk
     config: str | None = None  # the data set's subset
     revision: str | None = None  # a branch, tag or commit
@@ -68,11 +71,11 @@ class HubSource(ShardedSource):
         files, read_part = listing["files"], partial(self._read_part, self._split_name(split))
         if listing["parts"] is None:
             return [
-                Shard(partial(self._identify, [file], None, cache), partial(self._read_file, file[0]), columns)
+                Shard(file[0], partial(self._identify, [file], None, cache), partial(self._read_file, file[0]), columns)
                 for file in files
             ]
         return [
-            Shard(partial(self._identify, files, part, cache), partial(read_part, part), columns)
+            Shard(self.describe(split), partial(self._identify, files, part, cache), partial(read_part, part), columns)
             for part in range(listing["parts"])
         ]
 
@@ -97,23 +100,11 @@ class HubSource(ShardedSource):
         versions = [file if "://" in file[0] else file_digest(Path(file[0]), cache, quick) for file in files]
         return [versions, self.columns.identity(quick), None if part is None else [part, self.config]]
 
-    @contextmanager
-    def _reading(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except UserError:
-            raise
-        except Exception as error:  # the hub, HTTP and parser errors share no base class
-            raise UserError(
-                f"Cannot read {what}: {first_line(error)}\nCheck data.name, data.config and data.revision, and that "
-                "this machine reaches the hub. data.name also takes a folder that holds a copy."
-            ) from error
-
     @cached_property
     def _builder(self) -> Any:
         from datasets import load_dataset_builder
 
-        with self._reading(f"the data set {self.name}"):
+        with explained(f"Cannot read the data set {self.name}", FIX):
             builder = load_dataset_builder(self.name, self.config, revision=self.commit or self.revision)
             if not builder.config.data_files:
                 raise FileNotFoundError("its files cannot be listed")
@@ -147,7 +138,7 @@ class HubSource(ShardedSource):
             return {"files": [[str(file), []] for file in files], "parts": None}
         parts = None
         if self._builder.name != "parquet" or self._builder.config.filters is not None:
-            with self._reading(self.describe(split)):
+            with explained(f"Cannot read {self.describe(split)}", FIX):
                 parts = self._builder.as_streaming_dataset(name).num_shards
         versions = [list(version) for version in files.origin_metadata]
         listing = {"files": [[url, version] for url, version in zip(files, versions, strict=True)], "parts": parts}
@@ -160,17 +151,17 @@ class HubSource(ShardedSource):
     def _is_of_commit(self, listing: Listing | None) -> bool:
         return listing is not None and (self.commit is None or any(self.commit in file[1] for file in listing["files"]))
 
-    def _read_file(self, url: str, columns: Columns, start: Anchor, every: bool) -> Iterator[Row | BadRecord]:
+    def _read_file(self, url: str, columns: Columns, start: Anchor, every: bool) -> Iterator[Row | ReadError]:
         """Parquet is read directly, because a row group is a place to resume from."""
         from datasets.utils.file_utils import xopen  # adds the user's token, and retries
 
-        with self._reading(url), xopen(url, "rb") as file:
+        with explained(f"Cannot read {url}", FIX), xopen(url, "rb") as file:
             yield from read_binary(file, url, "arrow" if url.endswith(".arrow") else "parquet", columns, start, every)
 
     def _read_part(self, split: str, part: int, columns: Columns, start: Anchor, every: bool) -> Iterator[Row]:
         """Any other format. Its only anchor is the start of the part."""
         where = f"{self.name}, split {split}, part {part + 1}"
-        with self._reading(where):
+        with explained(f"Cannot read {where}", FIX):
             rows = self._builder.as_streaming_dataset(split)
             for number, values in enumerate(rows.shard(rows.num_shards, part)):
                 if number == 0:

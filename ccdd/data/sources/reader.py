@@ -3,31 +3,24 @@
 A corpus is read record by record from any anchor. Prompts and the tables of the evaluation tasks are read whole.
 """
 
+import io
 import json
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.errors import explained, first_line, require
 from ccdd.data.corpus import Anchor
 from ccdd.data.sources.columns import Columns, Row, column_named, listed
 from ccdd.data.sources.delimited import read_delimited
-from ccdd.data.sources.errors import BadRecord, DamagedFile, ReadError, advising, too_long, unreadable, warn_once
-from ccdd.data.sources.files import (
-    FileOptions,
-    TableOptions,
-    absolute,
-    file_options,
-    find_files,
-    saved_splits,
-)
-from ccdd.data.sources.lines import Lines, decompressing, open_bytes, read_head
-from ccdd.data.sources.plain import read_plain
+from ccdd.data.sources.errors import DamagedFile, ReadError, advising, too_long, warn_once
+from ccdd.data.sources.files import FileOptions, TableOptions, absolute, file_options, find_files, saved_splits
+from ccdd.data.sources.lines import Lines, decompressing, open_bytes, read_head, read_plain
 
 BATCH_BYTES = 2**20
 ARROW_FILE = b"ARROW1\0\0"  # a stream follows it
@@ -38,60 +31,53 @@ PROMPT_NAMES = ("text", "prompt", "question")
 
 def read_rows(
     path: Path, options: FileOptions, columns: Columns, start: Anchor, every: bool = False
-) -> Iterator[Row | BadRecord]:
+) -> Iterator[Row | ReadError]:
     """The records from `start` on. What follows any damage counts as one bad record.
 
     Without `every`, a row of Parquet or Arrow has only the columns that are wanted.
     """
     try:
         head = read_head(path)
-        with open_bytes(path) as (file, compressed):
-            if options.format in ("parquet", "arrow"):
-                with _seekable(file, compressed, path) as file:
-                    file.seek(len(ARROW_FILE) if head.startswith(ARROW_FILE) else 0)
-                    yield from read_binary(file, str(path), options.format, columns, start, every) if head else ()
-                return
-            lines = Lines(file, compressed, path, head, options.encoding, columns.max_record_bytes)
-            if options.format == "txt":
-                yield from read_plain(lines, options, columns, start)
-            elif options.format == "jsonl":
-                yield from _json_lines(lines, columns, start)
-            else:
-                yield from read_delimited(lines, options, columns, start)
+        with open_bytes(path) as (file, compressed), ExitStack() as stack:
+            if options.format in ("txt", "jsonl", "csv", "tsv"):
+                lines = Lines(file, compressed, path, head, options.encoding, columns.max_record_bytes)
+                read = {"txt": read_plain, "jsonl": _read_json}.get(options.format, read_delimited)
+                yield from read(lines, options, columns, start)
+            elif head:
+                if compressed:  # Parquet is read from its end, and a decompressor cannot seek back
+                    with decompressing(path):
+                        shutil.copyfileobj(file, unpacked := stack.enter_context(tempfile.TemporaryFile()))
+                    file = unpacked
+                with decompressing(path, OSError):  # also how Arrow reports a damaged page
+                    yield from read_binary(file, str(path), str(options.format), columns, start, every)
     except DamagedFile as error:
-        yield BadRecord(error, sys.maxsize)
+        yield error
 
 
-def _json_lines(lines: Lines, columns: Columns, start: Anchor) -> Iterator[Row | BadRecord]:
+def _read_json(lines: Lines, options: FileOptions, columns: Columns, start: Anchor) -> Iterator[Row | ReadError]:
     lines.seek(start)
-    number, anchor = start.number, start
-    for line in lines:
-        if not line.strip():
-            continue
-        if number == 0 and line.lstrip().startswith("["):
+    for line in filter(str.strip, lines):
+        if lines.number == 0 and line.lstrip().startswith("["):
             yield from _json_list(line, lines, columns)
             return
         try:
-            yield _json_row(_parse(line, lines, lines.line), columns, lines.place(), number, anchor)
+            yield lines.record(_json_object(_parse(line, lines, lines.line), columns, lines.place()))
         except ReadError as error:
-            yield BadRecord(error, number)
-        number += 1
-        anchor = lines.anchor(number)
+            yield lines.record(error)
+        lines.between_records()
 
 
-def _json_list(opening: str, lines: Lines, columns: Columns) -> Iterator[Row | BadRecord]:
+def _json_list(opening: str, lines: Lines, columns: Columns) -> Iterator[Row | ReadError]:
     """A file that is one JSON list. It is parsed whole, so the limit on a record applies to all of it."""
-    first, parts, size = lines.line, [opening], len(opening)
-    for line in lines:
-        parts.append(line)
-        size += len(line)
-        if size > lines.limit:
-            raise ReadError(
-                f"{lines.path} is one JSON list, longer than {lines.limit} bytes. Write an object on each line.",
-                max_record_bytes=" higher",
-            )
-    for number, item in enumerate(_parse("".join(parts), lines, first)):
-        yield _json_row(item, columns, f"{lines.path}, item {number + 1}", number, Anchor())
+    first, text = lines.line, io.StringIO()
+    for line in chain([opening], lines):
+        text.write(line)
+        if text.tell() > lines.limit:
+            cause = f"{lines.path} is one JSON list, longer than {lines.limit} bytes. Write an object on each line."
+            raise ReadError(cause, max_record_bytes=" higher")
+    for number, item in enumerate(_parse(text.getvalue(), lines, first)):
+        found = _json_object(item, columns, place := f"{lines.path}, item {number + 1}")
+        yield Row(found, place, number) if isinstance(found, dict) else found
 
 
 def _parse(text: str, lines: Lines, first: int) -> Any:
@@ -109,79 +95,62 @@ def _parse(text: str, lines: Lines, first: int) -> Any:
         raise ReadError(f"{lines.place(first)} is nested too deeply to be read. Remove its deepest field.") from None
 
 
-def _json_row(item: Any, columns: Columns, place: str, number: int, anchor: Anchor) -> Row | BadRecord:
-    if isinstance(item, str) and columns.bare:
-        item = {columns.bare: item}
+def _json_object(item: Any, columns: Columns, place: str) -> dict[str, Any] | ReadError:
+    item = {columns.bare: item} if isinstance(item, str) and columns.bare else item
     if isinstance(item, dict):
-        return Row(item, place, number, anchor)
-    return BadRecord(ReadError(f"{place} is not a JSON object. Write each record like {columns.example}."), number)
-
-
-@contextmanager
-def _seekable(file: IO[bytes], compressed: bool, path: Path) -> Iterator[IO[bytes]]:
-    """Parquet is read from its end, and a decompressor cannot seek back."""
-    with tempfile.TemporaryFile() if compressed else file as unpacked:
-        if compressed:
-            with decompressing(path):
-                shutil.copyfileobj(file, unpacked)
-        try:
-            yield unpacked
-        except OSError as error:  # also how Arrow reports a damaged page
-            raise unreadable(path, error) from error
+        return item
+    return ReadError(f"{place} is not a JSON object. Write each record like {columns.example}.")
 
 
 def read_binary(
     file: IO[bytes], name: str, kind: str, columns: Columns, start: Anchor, every: bool
-) -> Iterator[Row | BadRecord]:
+) -> Iterator[Row | ReadError]:
     """`kind` is "parquet", where an anchor's offset is a row group, or "arrow", whose only anchor is its start."""
     import pyarrow
 
     try:
-        yield from (
-            _parquet(file, name, columns, start, every) if kind == "parquet" else _arrow(file, name, columns, every)
-        )
+        yield from (_parquet if kind == "parquet" else _arrow)(file, name, columns, start, every)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         cause = f"{name} is damaged, cut off or not {kind.title()}: {first_line(error)}\nCopy it again."
         raise DamagedFile(cause) from error
 
 
-def _arrow(file: IO[bytes], name: str, columns: Columns, every: bool) -> Iterator[Row]:
+def _arrow(file: IO[bytes], name: str, columns: Columns, start: Anchor, every: bool) -> Iterator[Row | ReadError]:
     from pyarrow import ipc
 
+    file.seek(0)
+    file.seek(len(ARROW_FILE) if file.read(len(ARROW_FILE)) == ARROW_FILE else 0)
     stream = ipc.open_stream(file)
     wanted = list(set(columns.find(stream.schema.names, name).values()))
     rows = (values for batch in stream for values in (batch if every else batch.select(wanted)).to_pylist())
     return (Row(values, f"{name}, row {number + 1}", number) for number, values in enumerate(rows))
 
 
-def _parquet(file: IO[bytes], name: str, columns: Columns, start: Anchor, every: bool) -> Iterator[Row | BadRecord]:
+def _parquet(file: IO[bytes], name: str, columns: Columns, start: Anchor, every: bool) -> Iterator[Row | ReadError]:
     from pyarrow import parquet
 
     table = parquet.ParquetFile(file, buffer_size=BATCH_BYTES, pre_buffer=False)
-    wanted = list(set(columns.find(table.schema_arrow.names, name).values()))
-    number = start.number
+    wanted, end = list(set(columns.find(table.schema_arrow.names, name).values())), start.number
     for group in range(start.offset, table.num_row_groups):
-        anchor, layout = Anchor(group, 0, number), table.metadata.row_group(group)
+        anchor, layout = Anchor(group, 0, end), table.metadata.row_group(group)
+        numbers = range(end, end := end + layout.num_rows)
         chunks = (layout.column(index) for index in range(layout.num_columns))
         size = sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema in wanted)
         if size // max(1, layout.num_rows) > columns.max_record_bytes + BATCH_BYTES:  # known without unpacking anything
-            for row in range(number, number + layout.num_rows):
-                place = f"{name}, row {row + 1} or another of its row group"
-                yield BadRecord(too_long(place, columns.max_record_bytes), row)
-            number += layout.num_rows
+            for number in numbers:
+                yield too_long(f"{name}, row {number + 1} or another of its row group", columns.max_record_bytes)
             continue
         rows = BATCH_BYTES * layout.num_rows // max(1, layout.total_byte_size if every else size)
-        for batch in table.iter_batches(max(1, min(1024, rows)), [group], None if every else wanted, use_threads=False):
-            for values in batch.to_pylist():
-                yield Row(values, f"{name}, row {number + 1}", number, anchor)
-                number += 1
+        batches = table.iter_batches(max(1, min(1024, rows)), [group], None if every else wanted, use_threads=False)
+        for number, values in enumerate((values for batch in batches for values in batch.to_pylist()), anchor.number):
+            yield Row(values, f"{name}, row {number + 1}", number, anchor)
 
 
 def read_whole(path: Path, options: FileOptions, columns: Columns) -> Iterator[Row]:
     """Every column of a file of which no record may be missed."""
     for row in read_rows(path, options, columns, Anchor(), every=True):
-        if isinstance(row, BadRecord):
-            raise row.error
+        if isinstance(row, ReadError):
+            raise row
         yield row
 
 
@@ -240,8 +209,6 @@ def hub_rows(name: str, config: str | None, split: str, fix: str) -> list[Row]:
         return [row for file in files for row in file_rows(file, (), TableOptions())]
     from datasets import load_dataset
 
-    try:
+    with explained(f"Cannot read the data set {name}", fix):
         rows = load_dataset(name, config, split=split).to_list()
-    except Exception as error:  # the hub, HTTP and parser errors share no base class
-        raise UserError(f"Cannot read the data set {name}: {first_line(error)}\n{fix}") from error
     return [Row(row, f"{name}, {split} row {number}") for number, row in enumerate(rows, 1)]

@@ -1,19 +1,21 @@
-"""The user's own files."""
+"""Sources whose text lies in a list of files: what they all share, and the user's own files."""
 
-import filecmp
 import logging
+from abc import abstractmethod
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import cached_property, partial
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, lru_cache, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
 from ccdd.common.errors import UserError, require
 from ccdd.common.registry import register
+from ccdd.common.storage import fingerprint
 from ccdd.data.caching import file_digest
-from ccdd.data.corpus import SplitName, Weight
-from ccdd.data.sources.columns import Columns, listed
-from ccdd.data.sources.errors import warn_once
+from ccdd.data.corpus import Amount, Corpus, Count, Layout, Source, SplitName, Weight
+from ccdd.data.sources.columns import ChatColumns, Columns, PairColumns, column_named, holds_chats, listed
+from ccdd.data.sources.errors import BadRecords, warn_once
 from ccdd.data.sources.files import (
     SUFFIXES,
     Document,
@@ -21,15 +23,150 @@ from ccdd.data.sources.files import (
     Format,
     absolute,
     file_options,
+    files_under,
     find_files,
-    folder_files,
     named,
     suffix_of,
 )
+from ccdd.data.sources.lines import content_digest
 from ccdd.data.sources.reader import read_rows
-from ccdd.data.sources.shards import Shard, ShardedSource
+from ccdd.data.sources.shards import Shard, hold_out
 
 logger = logging.getLogger(__name__)
+NOT_STREAMED = (
+    "Rows, chats and prompt and response pairs cannot be streamed, only packed text. Set data.streaming=false."
+)
+
+
+@dataclass
+class ShardedSource(Source):
+    """The options that the user's files and hub data sets share."""
+
+    whole_documents = True
+
+    layout: Layout = "packed"  # packed puts documents end to end across rows, and rows puts one in each row
+    column: str | None = None  # the column or JSON key that holds the text; null is "text"
+    prompt_column: str | None = None  # with response_column, trains on pairs and leaves the prompt clean
+    response_column: str | None = None  # the scored half of a pair
+    markers: bool = True  # <|endoftext|> and the like end a document; false learns them as characters
+    overlong: Literal["refuse", "skip"] = "refuse"  # what is done with a pair, reply or row that exceeds seq_len
+    # how much is held out without validation data: a share of the characters up to 10 million, or a count of documents
+    holdout: Amount = 0.05
+    max_record_bytes: Count = 2**24  # a longer record is a bad one
+    bad_records: Literal["refuse", "skip"] = "refuse"  # what is done with a record that cannot be read
+    max_bad_records: Count = 100  # the most that are skipped
+    streaming: bool = False  # read the training text as it is needed, and store none of it
+    lanes: Count = 16  # streaming: files read side by side
+    streaming_valid_documents: Count = 1_000_000  # streaming: the most validation documents that are stored
+    # auto finds messages, conversations, or instruction and output; true also reads a pair as a chat
+    chat: bool | Literal["auto"] = "auto"
+
+    def __post_init__(self) -> None:
+        require(
+            self.layout in ("packed", "rows"),
+            f"data.layout cannot be {self.layout!r}: it is packed or rows. data.prompt_column gives pairs, and "
+            "data.chat chats.",
+        )
+        self._document_layout = self.layout
+        if self.chat is True or self.prompt_column is not None:  # under chat=auto, `shards` looks for chats
+            self.layout = "chat" if self.chat is True else "pairs"
+        self._settled = self.chat != "auto" or self.prompt_column is not None
+        require(
+            (self.prompt_column is None) == (self.response_column is None),
+            "Pairs need both data.prompt_column and data.response_column. Set both, or neither.",
+        )
+        require(not self.streaming or self.layout == "packed", NOT_STREAMED)
+        require(
+            self.holdout < 1 or self.holdout == int(self.holdout),
+            f"data.holdout cannot be {self.holdout}. Give a share below 1, or a whole number of documents.",
+        )
+        if self.holdout >= 1:
+            self.holdout = int(self.holdout)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"layout": self._document_layout}
+
+    @property
+    def columns(self) -> Columns:
+        if self.prompt_column is not None and self.response_column is not None:
+            names = {"prompt_column": self.prompt_column, "response_column": self.response_column}
+            kind = ChatColumns if self.layout == "chat" else PairColumns
+            return kind(names, self.max_record_bytes, self.markers)
+        column = self.column or "text"
+        if self.layout == "chat":
+            return ChatColumns({} if column == "text" else {"column": column}, self.max_record_bytes)
+        return Columns({"column": column}, self.max_record_bytes, self.markers)
+
+    def _settle_chat(self, cache: Path) -> None:
+        """`chat=auto` goes by the names of the columns, and a table with a `text` column stays text."""
+        self._settled = True
+        with suppress(UserError):  # it is reported when the text is read in earnest
+            names = self.column_names(cache) if self.column in (None, "text") else []
+            if holds_chats(names, "") and column_named(["text"], names, ""):
+                warn_once("The data has both chats and a 'text' column, which is read. data.chat=true reads the chats.")
+            elif holds_chats(names, ""):
+                self.layout = "chat"
+        require(not self.streaming or self.layout == "packed", NOT_STREAMED)
+
+    @cached_property
+    def skipped(self) -> BadRecords:
+        return BadRecords(self.max_bad_records if self.bad_records == "skip" else None)
+
+    @property
+    def skips_overlong(self) -> bool:
+        return self.layout != "packed" and self.overlong == "skip"
+
+    @property
+    @abstractmethod
+    def has_validation(self) -> bool:
+        """Whether validation text is given. If not, it is cut from the training text."""
+
+    @abstractmethod
+    def describe(self, split: SplitName) -> str: ...
+
+    @abstractmethod
+    def given_shards(self, split: SplitName, cache: Path) -> list[Shard]:
+        """The files that the settings name for a split, before anything is held out."""
+
+    @abstractmethod
+    def column_names(self, cache: Path) -> list[str]:
+        """Those of the first record."""
+
+    def shards(self, split: SplitName, cache: Path) -> list[Shard]:
+        if not self._settled:
+            self._settle_chat(cache)
+        given = self.given_shards(split if self.has_validation else "train", cache)
+        given = [replace(shard, on_bad_record=self.skipped.meet) for shard in given]
+        if self.has_validation:
+            return given
+        train, valid = hold_out(given, self.holdout, self.layout != "packed", self.describe("train"), cache)
+        return train if split == "train" else valid
+
+    def corpus(self, split: SplitName, seq_len: int, cache: Path) -> Corpus:
+        shards = self.shards(split, cache)
+        limit = self.streaming_valid_documents if self.streaming and split == "valid" else None
+        quick = self.streaming and split == "train"
+        notes: dict[str, Any] = {"holdout": None if self.has_validation else self.holdout}
+        if self.layout in ("chat", "pairs"):
+            notes["prompts_apart"] = True
+        if limit is not None:
+            notes["document_limit"] = limit
+        description = self.describe(split if self.has_validation else "train")
+        identity = [fingerprint([shard.identity(quick) for shard in shards]), limit]
+        if self.bad_records == "skip":
+            identity.append("skip")  # so that a command which refuses bad records never finds this text prepared
+            if not quick:  # a pass of its own, so that the limit is met before any tokenizing
+                messages = [message for shard in shards for message in shard.survey(cache)["bad"]]
+                for message in messages:
+                    self.skipped.meet(message)
+                notes["bad_records"] = len(messages)
+        return Corpus(
+            description,
+            identity,
+            lambda: islice((record for shard in shards for record in shard.read()), limit),
+            notes,
+            tuple(shard.read for shard in shards) if limit is None else (),
+        )
 
 
 def _listed(patterns: str | list[Any] | None) -> list[Any]:
@@ -40,22 +177,19 @@ def _identify(file: Path, options: FileOptions, columns: Columns, cache: Path, q
     return [file_digest(file, cache, quick), asdict(options) | {"columns": columns.identity(quick)}]
 
 
-def _warn_if_blank(file: Path, shard: Shard) -> None:
+def _warn_if_blank(shard: Shard) -> None:
     """Reads a table up to its first text. Any fault in it is reported when it is read in earnest."""
     with suppress(UserError):
         if next(shard.read(), None) is None:
-            names = shard.column_names()
-            wanted = list(shard.columns.find(names, "").values())
+            wanted = list(shard.columns.find(names := shard.column_names(), "").values())
             if others := [name for name in names if name not in wanted]:
                 cause = f"no row has any under {listed(wanted)}. Its other columns are: {listed(others)}."
-                warn_once(f"{file} gives no text: {cause}")
+                warn_once(f"{shard.name} gives no text: {cause}")
 
 
 @register("source", "text")
 @dataclass
 class TextSource(ShardedSource):
-    kind = "text"
-
     # a file, a folder, a glob or a list of them. Under weights, an entry may also be a mapping of a source's options
     train: str | list[str | dict[str, Any]] | None = None
     valid: str | list[str] | None = None  # the same; null holds out some of the training text
@@ -83,6 +217,7 @@ class TextSource(ShardedSource):
             "An entry of data.train has options of its own, which needs a mixture. Give data.weights too.",
         )
         self.delimiter = file_options(self, Path()).delimiter
+        self._inspected: set[Path] = set()
 
     @property
     def has_validation(self) -> bool:
@@ -117,10 +252,9 @@ class TextSource(ShardedSource):
                 f"Read as plain text, beside tables such as {tables[0].name}: {named(unknown)}. "
                 "To leave them out, name the tables with a glob."
             )
-        for file in tables:
-            if file not in self._inspected and self.layout != "chat":
-                self._inspected.add(file)
-                _warn_if_blank(file, shards[file])
+        for file in sorted({*tables} - self._inspected) if self.layout != "chat" else ():
+            _warn_if_blank(shards[file])
+        self._inspected.update(tables)
         return list(shards.values())
 
     def column_names(self, cache: Path) -> list[str]:
@@ -132,39 +266,29 @@ class TextSource(ShardedSource):
     def _shard(self, file: Path, number: int, cache: Path) -> Shard:
         options, columns, group = file_options(self, file), self.columns, number if self.holdout_from == "each" else 0
         identify = partial(_identify, file, options, columns, cache)
-        return Shard(identify, partial(read_rows, file, options), columns, group, file.stat().st_size)
-
-    @cached_property
-    def _inspected(self) -> set[Path]:
-        return set()
+        return Shard(file, identify, partial(read_rows, file, options), columns, group, file.stat().st_size)
 
     def _require_columns(self, plain: list[Path]) -> None:
         """A table under an unknown suffix must not be read as plain text while its column goes unnoticed."""
         documents = self.layout in ("packed", "rows")
         if not plain or (documents and self.column is None):
             return
+        given = (files_under(Path(pattern), []) for pattern in _listed(self.train) + _listed(self.valid))
+        options = " and ".join(f"data.{option}" for option in self.columns.names)
+        lack = "holds no chats. Leave it out" if self.layout == "chat" else f"has no columns. Set {options} to null"
         require(
-            self.layout != "chat",
-            f"{plain[0]} is read as plain text, which holds no chats. Leave it out, "
-            "or name its format with data.format=jsonl, csv, tsv or parquet.",
-        )
-        named = [Path(pattern) for pattern in _listed(self.train) + _listed(self.valid)]
-        files = [file for path in named for file in (folder_files(path) if path.is_dir() else [path])]
-        require(
-            documents and self.format is None and any(suffix_of(file) in SUFFIXES for file in files),
-            f"{plain[0]} is read as plain text, which has no columns. Set "
-            f"{' and '.join(f'data.{option}' for option in self.columns.names)} to null, "
-            "or name the file's format with data.format=jsonl, csv, tsv or parquet.",
+            documents and self.format is None and any(suffix_of(file) in SUFFIXES for file in chain(*given)),
+            f"{plain[0]} is read as plain text, which {lack}, or name its format with data.format=jsonl, csv, tsv or "
+            "parquet.",
         )
 
     def _without_validation(self, files: dict[Path, int]) -> dict[Path, int]:
-        """A copy of a validation file, or a link to one, counts as that file."""
-        held: dict[int, list[Path]] = {}
-        for file in self.files("valid"):
-            held.setdefault(file.stat().st_size, []).append(file)
+        """A copy of a validation file, compressed or not, counts as that file."""
+        digest, held = lru_cache(None)(content_digest), list(self.files("valid"))
+        starts = {digest(file, False) for file in held}
 
         def is_held(file: Path) -> bool:
-            alike = held.get(size, []) if (size := file.stat().st_size) else []
-            return any(map(file.samefile, alike)) or any(filecmp.cmp(file, other, shallow=False) for other in alike)
+            alike = held if file.stat().st_size and digest(file, False) in starts else []
+            return any(map(file.samefile, alike)) or any(digest(file, True) == digest(one, True) for one in alike)
 
         return {file: number for file, number in files.items() if not is_held(file)}

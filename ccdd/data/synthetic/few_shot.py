@@ -61,8 +61,6 @@ def bracketed(label: str, cue: str = "Label") -> str:
 class FewShotSource(GeneratedSource):
     """Each document labels animals and countries by one scheme, either way round, which only its examples reveal."""
 
-    kind = "few_shot"
-
     valid_size: Count = 200
 
     @property

@@ -59,7 +59,6 @@ class Grids(Language):
 class GridsSource(Source):
     """The 288 grids are few enough to compare a sampler with, text by text."""
 
-    kind = "grids"
     default_tokenizer = "chars"
 
     def language(self, seq_len: int) -> Grids:
@@ -86,8 +85,6 @@ class RandomWords(Language):
 @dataclass
 class RandomSource(GeneratedSource):
     """No model can have a perplexity below the number of words, so this text exposes leaks."""
-
-    kind = "random"
 
     train_size: Count = 4_000
     valid_size: Count = 500

@@ -160,8 +160,6 @@ def _read(form: list[str], words: list[str], known: dict[str, str]) -> dict[str,
 @register("source", "stories")
 @dataclass
 class StoriesSource(GeneratedSource):
-    kind = "stories"
-
     def language(self, seq_len: int) -> Stories:
         require(
             seq_len >= SENTENCE_TOKENS,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.errors import UserError, explained, require
 from ccdd.data.messages import Message
 from ccdd.data.sources.errors import warn_once
 
@@ -137,16 +137,10 @@ class Chat:
         source = (variables.get("tools") and self.template.get("tool_use")) or self.template["source"]
         source = source if self.template.get("as_published") else FIXED_DATE + source
         options = self.template["variables"] | self._shield(variables)
-        try:
-            texts, _ = render_jinja_template(
-                [turns], chat_template=source, add_generation_prompt=opens_reply, **options
-            )
-        except Exception as error:  # a chat template raises whatever its author chose
-            raise UserError(
-                f"The chat template of {self.tokenizer.name} refuses these messages: {first_line(error)}\n"
-                "Change the messages to a form that it takes. To prompt a model with plain text, set chat=false."
-            ) from error
-        return texts[0]
+        fix = "Change the messages to a form that it takes. To prompt a model with plain text, set chat=false."
+        with explained(f"The chat template of {self.tokenizer.name} refuses these messages", fix):
+            texts = render_jinja_template([turns], chat_template=source, add_generation_prompt=opens_reply, **options)
+        return texts[0][0]
 
     def begun(self, messages: Sequence[Message], start: str = "", variables: Variables = NONE) -> str:
         """Up to where the chat template puts the next answer, and then its `start`."""

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from ccdd.common.errors import UserError, require
 from ccdd.common.registry import register
-from ccdd.data.order import sampled
+from ccdd.data.loaders import sampled
 from ccdd.data.sources.build import make_source
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import draw, log_axis, panels, plain, save
