@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from tokenizers import Encoding
-
 from ccdd.common.errors import UserError, require
 from ccdd.data.corpus import Example, Layout, Record
 from ccdd.data.messages import Conversation
@@ -88,8 +86,9 @@ class Passage(NamedTuple):
     text: str
     last: bool
     record: Record
-    tokens: Tokens | None = None  # if it was cut from a text without spaces, where it needs its neighbours to encode
+    tokens: Any = None  # its Encoding from `encode`, or `Tokens` from the start if it needs its neighbours to encode
     turn: int = 0  # a reply's place among the messages
+    prompt: list[int] | None = None  # from `encode`: all that stands before a pair's response
 
     def example(self) -> Example:
         record, columns = self.record, self.record.columns or {}
@@ -99,12 +98,6 @@ class Passage(NamedTuple):
         return Example(
             [{"role": role, "content": text, **more} for role, text, more in earlier], reply.content, columns
         )
-
-
-class Encoded(NamedTuple):
-    passage: Passage
-    encoding: Encoding | Tokens
-    prompt: list[int] | None
 
 
 def passages(records: Iterable[Record], tokenizer: Tokenizer, whole: bool = False) -> Iterator[Passage]:
@@ -162,13 +155,13 @@ def groups(items: Iterable[Passage]) -> Iterator[list[Passage]]:
         yield group
 
 
-def encode(group: list[Passage], tokenizer: Tokenizer) -> list[Encoded]:
+def encode(group: list[Passage], tokenizer: Tokenizer) -> list[Passage]:
     encodings = tokenizer.encode_batch(["" if passage.tokens else passage.text for passage in group])
     encoded = []
     for passage, encoding in zip(group, encodings, strict=True):
         asked = None if passage.record.chat else passage.record.prompt  # a chat's goes through its template
         prompt = None if asked is None else [*_ids(asked, tokenizer), tokenizer.eos_id]
-        encoded.append(Encoded(passage, passage.tokens or encoding, prompt))
+        encoded.append(Passage(*passage[:3], passage.tokens or encoding, passage.turn, prompt))
     return encoded
 
 
@@ -197,10 +190,9 @@ class Packer:
         self.text_bytes = 0
         self.documents = self.skipped = self.empty = self.marked = self.unknown = 0
 
-    def add(self, item: Encoded) -> list[Row]:
+    def add(self, passage: Passage) -> list[Row]:
         """The rows that this passage completes."""
-        passage, encoding, prompt = item
-        ids = encoding.ids
+        prompt, ids = passage.prompt, passage.tokens.ids
         if passage.record.chat is not None:
             prompt, ids = self._reply(passage, passage.record.chat)
             if not ids:
@@ -225,7 +217,7 @@ class Packer:
             self.tokens += ids[used : used + room]
             used += room
             if used < written:
-                span = encoding.token_to_chars(used)
+                span = passage.tokens.token_to_chars(used)
                 reached = max(character, span[0] if span else 0)
                 before = counted + len(passage.text[character:reached].encode())
                 character = reached

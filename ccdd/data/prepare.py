@@ -18,7 +18,7 @@ from ccdd.common.storage import fingerprint
 from ccdd.data.caching import FORMAT_VERSION, locked, read_checked, remember, watching_files
 from ccdd.data.corpus import Corpus, Example, Source, SplitName
 from ccdd.data.loaders import mapped_ahead
-from ccdd.data.packing import Encoded, Packer, Passage, Row, encode, groups, passages, require_a_sequence
+from ccdd.data.packing import Packer, Passage, Row, encode, groups, passages, require_a_sequence
 from ccdd.data.store import HEADER, SPAN_TYPE, SPANS, TOKENS, CheckedFile, JoinedSplit, Split, SplitWriter, write_split
 from ccdd.data.tokenizers.fitting import FITTING_CHARACTERS, UNSPACED_BYTES, WORDS, fit_bpe, fit_chars, fitting_texts
 from ccdd.data.tokenizers.tokenizer import Tokenizer, load_separators
@@ -214,6 +214,6 @@ def tokenize(writer: SplitWriter, corpus: Corpus, split: SplitName, packer: Pack
     return packer.summary(writer.counts["rows"], split, where) | {"lossless": lossless and not packer.unknown}
 
 
-def _round_trips(group: list[Encoded], tokenizer: Tokenizer) -> bool:
-    texts = (item.passage.text[:ROUND_TRIP_CHARACTERS] for item in group[:: max(1, len(group) // 8)])
+def _round_trips(group: list[Passage], tokenizer: Tokenizer) -> bool:
+    texts = (item.text[:ROUND_TRIP_CHARACTERS] for item in group[:: max(1, len(group) // 8)])
     return all(tokenizer.decode(tokenizer.encode(text)) == text for text in texts)

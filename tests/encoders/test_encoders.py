@@ -10,10 +10,9 @@ from ccdd.data.prepare import load_tokenizer, prepare
 from ccdd.data.sources.build import make_source
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.encoders import cache as cache_module
-from ccdd.encoders.alignment import align
 from ccdd.encoders.base import EncoderSetup, LookupEncoder, build_encoder, restore_encoder
 from ccdd.encoders.cache import LatentCache
-from ccdd.encoders.contextual import ContextualEncoder, principal_components
+from ccdd.encoders.contextual import ContextualEncoder, align, principal_components
 from ccdd.encoders.settings import EncoderSettings
 from tests.support.pretrained import save_qwen3
 

@@ -158,12 +158,12 @@ class Chat:
         return self.pattern.sub(lambda found: self.tokenizer.alias(found[0]), rendered).replace(_SHIELD, "")
 
     def encode(self, rendered: str) -> list[int]:
-        return self.tokenizer.encode_aliased(self._aliased(rendered)).ids
+        return self.tokenizer.encode_batch([self._aliased(rendered)], aliased=True)[0].ids
 
     def _split(self, whole: str, opening: str) -> tuple[list[int], list[int]]:
         """The tokens of `whole`, divided where it leaves `opening`. A token that spans that place goes second."""
         shared = opening if whole.startswith(opening) else self._shared(whole, opening)
-        encoding = self.tokenizer.encode_aliased(self._aliased(whole))
+        encoding = self.tokenizer.encode_batch([self._aliased(whole)], aliased=True)[0]
         start = bisect_right([end for _, end in encoding.offsets], len(self._aliased(shared)))
         return encoding.ids[:start], encoding.ids[start:]
 

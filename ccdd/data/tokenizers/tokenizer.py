@@ -58,6 +58,7 @@ class Tokenizer:
         self._backend = backend
         self._vocabulary = backend.get_vocab(with_added_tokens=True)
         self._closed = closed
+        self._encoders: dict[bool, tokenizers.Tokenizer] = {}
         self.template = template or PLAIN
         decoder = spec["decoder"] or {}
         self._continuation = decoder["prefix"] if decoder.get("type") == "WordPiece" else ""
@@ -150,10 +151,6 @@ class Tokenizer:
         """A spelling of a special token that no text holds."""
         return f"\U0010fffe{fingerprint(special)}\U0010ffff"
 
-    def encode_aliased(self, text: str) -> tokenizers.Encoding:
-        """For a chat template's output, in which each `alias` becomes its special token."""
-        return self._encode(self._alias_finder, [text])[0]
-
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].ids
 
@@ -180,11 +177,10 @@ class Tokenizer:
         encoding = self.encode_batch([text])[0]
         return encoding.ids, encoding.offsets
 
-    def encode_batch(self, texts: list[str]) -> list[tokenizers.Encoding]:
-        """Releases the interpreter lock, so threads can share the work."""
-        return self._encode(self._encoder, texts)
-
-    def _encode(self, encoder: tokenizers.Tokenizer, texts: list[str]) -> list[tokenizers.Encoding]:
+    def encode_batch(self, texts: list[str], aliased: bool = False) -> list[tokenizers.Encoding]:
+        """With `aliased`, each `alias` becomes its special token. Releases the interpreter lock, for other threads."""
+        if aliased not in self._encoders:
+            self._encoders[aliased] = self._with_aliases(aliased)
         if self._closed and (unknown := set("".join(texts)) - self._vocabulary.keys()):
             raise UserError(
                 f"The '{self.name}' tokenizer has no token for {min(unknown)!r}, which its training text lacks. "
@@ -192,7 +188,7 @@ class Tokenizer:
             )
         fix = "Check that the text is valid Unicode, or use another tokenizer."
         with explained(f"The '{self.name}' tokenizer cannot encode the text", fix):
-            return encoder.encode_batch(texts, add_special_tokens=False)
+            return self._encoders[aliased].encode_batch(texts, add_special_tokens=False)
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(self.pieces(ids))
@@ -243,14 +239,6 @@ class Tokenizer:
 
     def _text(self, tokens: list[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=False).removeprefix(self._continuation)
-
-    @cached_property
-    def _encoder(self) -> tokenizers.Tokenizer:
-        return self._with_aliases(are_found=False)
-
-    @cached_property
-    def _alias_finder(self) -> tokenizers.Tokenizer:
-        return self._with_aliases(are_found=True)
 
     def _with_aliases(self, are_found: bool) -> tokenizers.Tokenizer:
         """The backend with each special token renamed to its `alias`. Every id stays as it is."""
