@@ -9,7 +9,7 @@ import torch
 import ccdd
 from ccdd.commands.main import main
 from ccdd.common import registry
-from ccdd.encoders.base import build_encoder, restore_encoder
+from ccdd.encoders.base import EncoderSetup, build_encoder, restore_encoder
 from ccdd.encoders.settings import EncoderSettings
 from tests.support.runs import assert_same_state, evaluate, refusal, sample, stored, train, train_arguments
 
@@ -78,7 +78,9 @@ def test_a_stored_kind_is_never_imported():
 
 def test_mistakes_show_before_training(tmp_path, monkeypatch):
     def build(**settings):
-        return build_encoder(EncoderSettings(**settings), SimpleNamespace(vocab_size=5), None, 4, tmp_path, None)
+        return build_encoder(
+            EncoderSetup(EncoderSettings(**settings), SimpleNamespace(vocab_size=5), None, 4, tmp_path, None)
+        )
 
     with pytest.raises(ccdd.UserError, match="for a plug-in's encoder"):
         build(options={"share": 1})
