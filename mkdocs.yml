@@ -11,6 +11,7 @@ extra_css: [site/site.css]
 
 not_in_nav: |
   examples/
+  configs/
   *.py.md
 
 validation:
