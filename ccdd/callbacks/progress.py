@@ -46,7 +46,7 @@ class Progress(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         latest = pl_module.latest
         figures = [
-            f"{label} {with_error(latest[f'val/{name}'], latest[f'val/{name}_stderr'], 2)}"
+            f"{label} {with_error(latest[f'val/{name}'], latest[f'val/{name}_stderr'], '.2f')}"
             for name, label in LIKELIHOODS.items()
             if f"val/{name}" in latest
         ]

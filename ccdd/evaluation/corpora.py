@@ -161,7 +161,7 @@ def find_corpus(job: Job, name: str, folder: str | None) -> Callable[[Model], Sp
 
 
 def write_zero_shot(job: Job, runs: list[Run]) -> None:
-    cell = partial(tables.with_interval, name="ppl_bound", form=".2f")
+    cell = partial(tables.cell, name="ppl_bound", form=".2f")
     rows = [[run["label"], *map(cell, run["corpora"].values())] for run in runs]
     table = tables.Table("Zero-shot ppl_bound, with its 95% interval", ["model", *runs[0]["corpora"]], rows)
     tables.print_table(table.title, ["model", *tables.short_paths(table.header[1:])], rows)

@@ -87,6 +87,6 @@ def evaluate(job: Job, settings: NoOptions) -> list[Run]:
             log_axis(panel, "x")
         log_axis(panel)
     save(figure, job.new_file("curves.png"))
-    header = ["figure", "run", "last", "lowest", "speed-up"]
+    header = ["figure", "checkpoint", "last", "lowest", "speed-up"]
     print_table("Speed-up: in steps, to the lowest figure of the first run that has that figure", header, rows)
     return runs

@@ -22,7 +22,6 @@ from ccdd.data.prepare import prepare
 from ccdd.data.sources.build import make_source, require_unseen
 from ccdd.data.store import Split
 from ccdd.evaluation.comparison.groups import labels_of
-from ccdd.evaluation.tables import write_lines
 from ccdd.formats.checkpoint import lineage
 from ccdd.formats.loading import open_model
 from ccdd.models.location import Loading, Location
@@ -81,16 +80,15 @@ class Job:
             model.encoder_name = self.encoder_name
             self._provenances[name] = Provenance.of(model)
             entry = {"checkpoint": name, "model": model.spec.name, "step": model.step, "weights": model.weights}
-            entry |= {"precision": PRECISIONS[model.bf16]} | (
-                {"latents": model.spec.latents} if model.spec.is_joint else {}
-            )
+            entry["precision"] = PRECISIONS[model.bf16]
+            entry |= {"latents": model.spec.latents} if model.spec.is_joint else {}
             yield model, entry | ({"chat": bool(model.chat)} if model.spec.is_outside else {})
             vars(model).clear()  # the caller still holds it, and the next one needs its memory
             for file, lines in self._recorded:
                 files.setdefault(file, []).extend({"checkpoint": name} | line for line in lines)
             self._recorded.clear()
         for file, lines in files.items():
-            write_lines(self.new_file(file), lines)
+            write_text(self.new_file(file), "".join(json.dumps(line, default=str) + "\n" for line in lines))
 
     def record(self, file: str, lines: Iterable[Run]) -> None:
         """Adds to a file of JSON lines, under the name of the checkpoint that `models` has open."""

@@ -16,7 +16,7 @@ from ccdd.encoders.base import restore_encoder
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import panels, plain, save
 from ccdd.evaluation.settings import LayersSettings
-from ccdd.evaluation.tables import print_table
+from ccdd.evaluation.tables import show
 from ccdd.methods.build import build_method
 from ccdd.methods.objective import Objective
 from ccdd.models.likelihood import clean_batch
@@ -58,15 +58,16 @@ def _measure(job: Job, model: Model, limit: int | None) -> Run:
 @register("task", "layers")
 def evaluate(job: Job, settings: LayersSettings) -> list[Run]:
     runs = job.labelled([entry | _measure(job, model, settings.limit) for model, entry in job.models()])
-    (figure, (panel,)), rows = panels(1), []
+    figure, (panel,) = panels(1)
     for run in runs:
-        targets = "lookup" if run["layer"] is None else f"layer {run['layer']}"
         point = (run["latent_loss"], run["token_loss"])
         panel.scatter(*point, label=plain(run["label"]))
+        targets = "lookup" if run["layer"] is None else f"layer {run['layer']}"
         panel.annotate(targets, point, xytext=(6, 4), textcoords="offset points")
-        rows.append([run["checkpoint"], targets, f"{run['token_loss']:.4f}", f"{run['latent_loss']:.4f}"])
     panel.margins(0.2)
     panel.set(xlabel="latent loss (squared error a dimension)", ylabel="token loss (nats a masked token)")
     save(figure, job.new_file("layers.png"))
-    print_table("Held-out losses, averaged over noise levels", ["run", "targets", "token loss", "latent loss"], rows)
+    show(
+        "Held-out losses, averaged over noise levels", runs, "checkpoint", "layer", "token_loss:.4f", "latent_loss:.4f"
+    )
     return runs

@@ -4,7 +4,6 @@ import logging
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -19,7 +18,7 @@ from ccdd.encoders.base import Encoder, restore_encoder
 from ccdd.evaluation.comparison.groups import labels_of
 from ccdd.evaluation.corpora import find_corpus, write_zero_shot
 from ccdd.evaluation.job import Job, Run
-from ccdd.evaluation.plots import LIKELIHOODS, draw, log_axis, panels, plain, save, values_and_errors
+from ccdd.evaluation.plots import LIKELIHOODS, chart, log_axis, save
 from ccdd.evaluation.quality import Interval, exponential, student
 from ccdd.evaluation.settings import PerplexitySettings, axis
 from ccdd.evaluation.tables import print_table, with_error
@@ -141,51 +140,36 @@ def _report(runs: list[Run], p_r: float) -> None:
         print_table(f"{title} of {run['data']['source']}", ["figure", "value ± standard error", "meaning"], rows)
 
 
-def _milestones(job: Job, runs: list[Run]) -> dict[str, list[Run]]:
-    """The checkpoints of each training run, in the order of their steps, under a label for that run."""
+def _as_milestones(job: Job, runs: list[Run]) -> list[Run]:
+    """In the order of their steps. The checkpoints of one training run get one name and one label."""
     folders = [Path(location.name).absolute().parent for location in job.checkpoints.values()]
-    series: dict[str, list[Run]] = {}
-    for run, folder in zip(runs, folders, strict=True):
-        series.setdefault(str(folder.parent) if folder.name == FOLDER else run["checkpoint"], []).append(run)
-    firsts = [own[0] for own in series.values()]
-    settings = [flatten(job.provenance(run["checkpoint"]).config) for run in firsts]
-    labels = [run["label"] for run in firsts] if job.labels else labels_of(settings, list(series))
-    labels = labels if len(set(labels)) == len(labels) else list(series)
-    ordered = (sorted(own, key=lambda run: run["step"] or 0) for own in series.values())
-    return dict(zip(labels, ordered, strict=True))
-
-
-def _draw_curves(panel: Any, series: dict[str, list[Run]], name: str) -> None:
-    for place, (label, own) in enumerate(series.items()):
-        style = {"color": f"C{place % 10}", "label": plain(label)}
-        if own[0].get(name) is not None and own[0]["step"] is None:  # an outside model
-            panel.axhline(own[0][name], linestyle=":", **style)
-        elif own[0].get(name) is not None:
-            draw(panel, [run["step"] for run in own], own, name, **style)
-    panel.set_xlabel("optimizer step")
-    log_axis(panel)
-
-
-def _draw_bars(panel: Any, runs: list[Run], name: str) -> None:
-    values, errors = values_and_errors(runs, name)
-    bars = panel.barh(range(len(runs)), values, 0.6, xerr=errors, capsize=3)
-    panel.bar_label(bars, fmt="%.2f", padding=3)
-    panel.set_yticks(range(len(runs)), [plain(run["label"][-45:]) for run in runs])
-    panel.set(ylim=(len(runs), -1), xmargin=0.2)
+    names = [
+        str(own.parent) if own.name == FOLDER else name for name, own in zip(job.checkpoints, folders, strict=True)
+    ]
+    firsts = {name: runs[names.index(name)] for name in names}
+    settings = [flatten(job.provenance(run["checkpoint"]).config) for run in firsts.values()]
+    labels = [run["label"] for run in firsts.values()] if job.labels else labels_of(settings, list(firsts))
+    label = dict(zip(firsts, labels if len(set(labels)) == len(labels) else firsts, strict=True))
+    renamed = (run | {"checkpoint": name, "label": label[name]} for run, name in zip(runs, names, strict=True))
+    return sorted((run | {"x": run["step"] or 0} for run in renamed), key=lambda run: run["x"])
 
 
 def _plot(job: Job, runs: list[Run]) -> None:
-    """A curve for each run if any is there at several steps, and otherwise a bar for each checkpoint."""
-    names = [name for name in LIKELIHOODS if any(run.get(name) is not None for run in runs)]
-    series = _milestones(job, runs)
-    as_curves = any(own[0]["step"] != own[-1]["step"] for own in series.values())
-    figure, axes = panels(len(names), size=(5.2, 4 if as_curves else 1 + 0.3 * len(runs)), sharey=not as_curves)
-    for name, panel in zip(names, axes, strict=True):
-        panel.set_title(f"{LIKELIHOODS[name]}, 95% interval")
-        if name.startswith("ppl") and "ppl_true" in runs[0]:
-            mark = panel.axhline if as_curves else panel.axvline
-            mark(runs[0]["ppl_true"], color="black", linestyle="--", linewidth=1, label="true perplexity")
-        _draw_curves(panel, series, name) if as_curves else _draw_bars(panel, runs, name)
+    """A curve for each run if any is there at several steps, and otherwise the checkpoints side by side."""
+    points, looks = _as_milestones(job, runs), Run(xlabel="optimizer step")
+    if len({(point["checkpoint"], point["x"]) for point in points}) == len({point["checkpoint"] for point in points}):
+        points, looks = [run | {"x": place} for place, run in enumerate(runs)], {"xticks": [], "xmargin": 0.2}
+    rows = [
+        point | {"y": name, "title": title}
+        for name, title in LIKELIHOODS.items()
+        for point in points
+        if point.get(name) is not None
+    ]
+    figure = chart(rows, "x", "{y}", "{title}, 95% interval", **looks)
+    for panel in figure.axes:
+        if "ppl_true" in runs[0] and panel.get_title().startswith("ppl"):
+            panel.axhline(runs[0]["ppl_true"], color="black", linestyle="--", linewidth=1, label="true perplexity")
+        log_axis(panel)
     save(figure, job.new_file("perplexity.png"))
 
 

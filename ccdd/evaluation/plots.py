@@ -13,7 +13,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from ccdd.common.history import History, series
 from ccdd.common.storage import atomic_write
+from ccdd.evaluation.tables import Row
 
+DASHES = ("-", "--", ":", "-.")
+SHARES = (-0.02, 1.02)  # the limits of an axis from 0 to 1
 LIKELIHOODS = {
     "ppl_bound": "ppl_bound",
     "ppl_paper": "ppl_paper (not a bound)",
@@ -33,12 +36,14 @@ def panels(count: int, columns: int = 0, size: tuple[float, float] = (5.2, 4), *
     columns = min(columns or count, count)
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(max(size[0] * columns, 6.5), max(size[1] * rows, 3.5)), layout="constrained")
-    axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
-    for place, panel in enumerate(axes):
+    figure.subplots(rows, columns, **shared)
+    for panel in figure.axes[count:]:
+        panel.remove()
+    for panel in figure.axes:
         panel.grid(alpha=0.25, which="both")
         panel.spines[["top", "right"]].set_visible(False)
-        panel.set(axisbelow=True, visible=place < count)
-    return figure, axes[:count]
+        panel.set_axisbelow(True)
+    return figure, figure.axes
 
 
 def plain(label: str) -> str:
@@ -60,17 +65,43 @@ def log_axis(panel: Any, name: str = "y", base: int = 10) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def values_and_errors(rows: Sequence[dict[str, Any]], name: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's figure of that name, and the distances to the ends of its `<name>_ci`. What is missing is NaN."""
+def draw(panel: Any, x: Sequence[Any], rows: Sequence[Row], name: str, **style: Any) -> None:
+    """A line through the rows' figures of that name, each with its `<name>_ci`. A missing figure leaves a gap."""
     ends = np.array([[row.get(name), *(row.get(f"{name}_ci") or [row.get(name)] * 2)] for row in rows], float).T
     values, low, high = np.where(np.isfinite(ends), ends, np.nan)
-    return values, np.clip([values - low, high - values], 0, None)
+    style = {"marker": "o", "markersize": 4, "capsize": 2, "elinewidth": 0.8} | style
+    panel.errorbar(x, values, np.clip([values - low, high - values], 0, None), **style)
 
 
-def draw(panel: Any, x: Sequence[Any], rows: Sequence[dict[str, Any]], name: str, **style: Any) -> Any:
-    """A line through the rows' figures, with their intervals. A missing figure leaves a gap."""
-    style = {"marker": "o", "markersize": 4, "capsize": 2} | style
-    return panel.errorbar(x, *values_and_errors(rows, name), **style)[0]
+def grouped(rows: Sequence[Row], template: str) -> dict[str, list[Row]]:
+    """By the text that each row makes of a template such as "{model} at {step}"."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(template.format_map(row), []).append(row)
+    return groups
+
+
+def chart(
+    rows: Sequence[Row], x: str, y: str, title: str = "", colour: str = "{label}", dash: str = "", **looks: Any
+) -> Figure:
+    """Plots figure `y` against `x`, with a panel for each title, and a line for each checkpoint, colour and dash.
+
+    All five are templates of the rows' keys. `looks` are set on every panel, but `columns` and `size` go to `panels`.
+    """
+    layout = {key: looks.pop(key) for key in ("columns", "size") if key in looks}
+    colours, dashes, titles = (grouped(rows, template) for template in (colour, dash, title))
+    figure, axes = panels(len(titles), sharey="{" not in y, **layout)
+    for (name, own), panel in zip(titles.items(), axes, strict=True):
+        for line in grouped(own, f"{{checkpoint}} {colour} {dash}").values():
+            across, up, hue, kind = (template.format_map(line[0]) for template in (x, y, colour, dash))
+            style = {"color": f"C{[*colours].index(hue)}", "linestyle": DASHES[[*dashes].index(kind) % len(DASHES)]}
+            draw(
+                panel, [row[across] for row in line], line, up, label=plain(f"{hue}, {kind}" if dash else hue), **style
+            )
+            if len(line) == 1 and line[0].get(up) is not None:  # a level, to read the others against
+                panel.axhline(line[0][up], color=style["color"], linestyle=":", linewidth=1)
+        panel.set(title=plain(name), **looks)
+    return figure
 
 
 def _legend(owner: Any, axes: Sequence[Any], inches: float, **place: Any) -> int:
@@ -107,7 +138,7 @@ def plot_losses(history: History, path: Path) -> None:
         for name in names:
             panel.plot(*series(history, name), marker=".", label=re.sub("^(probe|icl)/", "", name).replace("_", " "))
         low, high = panel.get_ylim()
-        panel.set(title=title, ylim=(min(-0.02, low), max(1.02, high)))
+        panel.set(title=title, ylim=(min(SHARES[0], low), max(SHARES[1], high)))
     for name in ("loss", "token_loss", "latent_loss"):
         steps, values = series(history, f"train/{name}")
         if steps and (name == "loss" or series(history, "train/latent_loss")[0]):

@@ -18,7 +18,7 @@ from ccdd.data.store import Split, lost_text
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.quality import entries, proportion
 from ccdd.evaluation.settings import RepliesSettings
-from ccdd.evaluation.tables import number, print_table, with_error, with_interval
+from ccdd.evaluation.tables import show
 from ccdd.formats.loading import open_model
 from ccdd.models.likelihood import GROUPS, NatsPerToken
 from ccdd.models.model import Model
@@ -31,6 +31,7 @@ from ccdd.sampling.canvas import Canvas, Given
 log = logging.getLogger(__name__)
 LAYOUTS = ("chat", "pairs")
 ROUGE = ("rouge1", "rouge2", "rougeL")  # not rougeLsum, which downloads a sentence splitter
+OVERLAP = ("bleu", "chrf", *ROUGE)
 UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff]")  # Thai, Lao, Japanese and Chinese: a word each
 
 
@@ -192,20 +193,6 @@ def _measure(job: Job, model: Model, settings: RepliesSettings, row_length: int 
     return _bounds(job, model, settings.draws, rows) | lost | matches | counts | sizes
 
 
-def _report(runs: list[Run]) -> None:
-    bounds, generated, scores = [], [], ("bleu", "chrf", *ROUGE)
-    for run in runs:
-        nats = [with_error(run.get(name), run.get(f"{name}_stderr")) for name in ("nll_bound", "nll_given_length")]
-        bounds.append([run["checkpoint"], str(run["replies"]), *nats, number(run.get("bits_per_byte"))])
-        if run["generated"]:
-            figures = [with_interval(run, name) for name in ("exact_match", *scores)]
-            generated.append([run["checkpoint"], f"{run['generated']}, {run['cut_off']} cut off", *figures])
-    header = ["run", "replies", "nll_bound", "nll_given_length", "bits_per_byte"]
-    print_table(f"The replies of {runs[0]['data']['source']}: nats a token ± standard error", header, bounds)
-    header = ["run", "replies", "exact_match", *scores]
-    print_table("Generated replies, with a 95% interval. One that is cut off never matches", header, generated)
-
-
 @register("task", "replies")
 def evaluate(job: Job, settings: RepliesSettings) -> list[Run]:
     job = replace(job, chat=False)  # the rows hold the template already
@@ -213,5 +200,10 @@ def evaluate(job: Job, settings: RepliesSettings) -> list[Run]:
     runs = [entry | _measure(shared, model, settings, row_length) for model, entry in job.models()]
     if len({run.pop("sizes") for run in runs}) > 1:
         log.warning("Different replies fit these models' rows, so their figures do not compare. Give shorter chats.")
-    _report(runs)
+    title = f"The replies of {runs[0]['data']['source']}: nats a token ± standard error"
+    show(title, runs, "checkpoint", "replies", "nll_bound", "nll_given_length", "bits_per_byte")
+    title = "Generated replies, with a 95% interval. One that is cut off never matches"
+    show(
+        title, [run for run in runs if run["generated"]], "checkpoint", "generated", "cut_off", "exact_match", *OVERLAP
+    )
     return runs

@@ -22,10 +22,10 @@ from ccdd.encoders.base import by_blocks, restore_encoder
 from ccdd.encoders.settings import kind_of
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.perplexity import measure
-from ccdd.evaluation.plots import draw, log_axis, panels, plain, save
+from ccdd.evaluation.plots import draw, grouped, log_axis, panels, plain, save
 from ccdd.evaluation.quality import Estimate, entries, exponential, student
 from ccdd.evaluation.settings import PerplexitySettings, ScalingSettings
-from ccdd.evaluation.tables import print_table, with_interval, write_csv
+from ccdd.evaluation.tables import cell, show, write_csv
 from ccdd.models.model import Model
 from ccdd.models.spec import ModelSpec
 
@@ -118,7 +118,7 @@ def _fit_and_plot(job: Job, methods: dict[str, list[Run]]) -> None:
             values, bands = zip(*map(law.at, across), strict=True)
             panel.plot(across, values, color=colour, linewidth=1)
             panel.fill_between(across, *np.transpose(bands), color=colour, alpha=0.15, linewidth=0)
-            label += f": exponent {with_interval(fitted, 'exponent')}"
+            label += f": exponent {cell(fitted, 'exponent')}"
         draw(panel, [run["flops"] for run in runs], runs, "nll_bound", color=colour, linestyle="", label=label)
     panel.set(xlabel="training FLOPs, with the encoder's", ylabel="bound (nats a token), with 95% intervals")
     log_axis(panel, "x")
@@ -128,10 +128,10 @@ def _fit_and_plot(job: Job, methods: dict[str, list[Run]]) -> None:
 
 @register("task", "scaling")
 def evaluate(job: Job, settings: ScalingSettings) -> list[Run]:
-    runs, methods = [entry | _arithmetic(model) for model, entry in job.models()], dict[str, list[Run]]()
-    for run, label in zip(runs, job.labels or [run["method"] for run in runs], strict=True):
-        methods.setdefault(label, []).append(run)
+    runs = [entry | _arithmetic(model) for model, entry in job.models()]
+    for run, label in zip(runs, job.labels or (), strict=False):
         run["method"] = label
+    methods = grouped(runs, "{method}")
     for name, own in methods.items():
         require(
             (count := len({run["flops"] for run in own})) >= LEAST,
@@ -154,13 +154,10 @@ def evaluate(job: Job, settings: ScalingSettings) -> list[Run]:
     _fit_and_plot(job, methods)
 
     counts = ("parameters", "training_tokens", "flops")
-    rows = [
-        [run["checkpoint"], *(f"{run[key]:.3g}" for key in counts), with_interval(run, "nll_bound")] for run in runs
-    ]
-    print_table("The bound in nats a token, with its 95% interval", ["run", *counts, "nll_bound"], rows)
-    laws = {name: own[0]["power_law"] for name, own in methods.items() if "power_law" in own[0]}
-    rows = [[name, f"{law['coefficient']:.4g}", with_interval(law, "exponent", ".4f")] for name, law in laws.items()]
-    print_table("nll_bound = coefficient × flops^−exponent", ["method", "coefficient", "exponent (95% interval)"], rows)
+    title = "The bound in nats a token, with its 95% interval"
+    show(title, runs, "checkpoint", *(f"{key}:.3g" for key in counts), "nll_bound")
+    laws = [own[0] | own[0]["power_law"] for own in methods.values() if "power_law" in own[0]]
+    show("nll_bound = coefficient × flops^−exponent", laws, "method", "coefficient:.4g", "exponent:.4f")
     keys = ("checkpoint", "method", "step", *counts, "encoder_flops", "nll_bound", "nll_bound_ci")
     write_csv(job.new_file("scaling.csv"), ({key: run[key] for key in keys} | run.get("power_law", {}) for run in runs))
     return runs

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import pairwise
+from itertools import pairwise, product
 from random import Random
 from typing import Any, NamedTuple
 
@@ -21,12 +21,11 @@ from ccdd.data.sources.reader import file_rows
 from ccdd.diffusion.denoiser import Denoised, Inputs
 from ccdd.encoders.contextual import load_embedder
 from ccdd.evaluation.job import Job, Run
-from ccdd.evaluation.plots import draw, panels, plain, save
+from ccdd.evaluation.plots import chart, save
 from ccdd.evaluation.quality import entries, exponential, ngrams, proportion, ratio, repetition
 from ccdd.evaluation.settings import SteeringSettings, axis
 from ccdd.evaluation.sweep.judge import Judge
-from ccdd.evaluation.tables import number, print_table, with_interval, write_lines
-from ccdd.models.generate import Sample
+from ccdd.evaluation.tables import show
 from ccdd.models.model import Model
 from ccdd.models.steering import plan, usual_options
 
@@ -34,7 +33,7 @@ KEPT_VARIETY = 0.95  # of real text's, at which the ways are compared
 PRIOR_TOKENS = 20  # of the background, with which the examples' counts are smoothed
 SHIFT_GUIDANCE = 1.25
 BACKGROUND_TEXTS = 512
-FIGURES = {"variety": ".3f", "repetition": ".3f", "copied": ".3f", "gen_ppl": ".0f"}
+FIGURES = ("on_topic:.2f", "variety", "repetition", "copied", "gen_ppl:.0f")
 
 
 class Examples(NamedTuple):
@@ -124,7 +123,7 @@ class _Study:
     """The first rows of each label are the examples. The classifier and the baselines' background get the others."""
 
     def __init__(self, job: Job, settings: SteeringSettings) -> None:
-        self.job, self.settings, self.lines = job, settings, list[dict[str, Any]]()
+        self.job, self.settings = job, settings
         columns, label = [str(name) for name in axis(settings.text_columns, "text_columns")], str(settings.label_column)
         rows = file_rows(str(settings.file), [*columns, label], settings)
         pairs = list({" ".join(map(row.text, columns)): row.text(label) for row in rows}.items())
@@ -153,16 +152,13 @@ class _Study:
                 others = [text for other in own if other != name and self.settings.away for text in own[other]]
                 yield Examples(name, own[name], others)
 
-    def _write(self, model: Model, place: int, count: int, **arguments: Any) -> list[Sample]:
-        canvases, sampler = plan(model, count, **self.options | arguments)
-        return model.sample(canvases, sampler, self.job.seed, self.job.batch_size, first_index=place * count)
-
-    def _cell(self, model: Model, name: str, way: str, steer: Way, count: int, strength: float) -> Run:
+    def _cell(self, model: Model, way: str, steer: Way, count: int, strength: float) -> Run:
         """Intervals are over the sets of examples, since the samples of one set are not independent."""
         cell, per_set, texts = {"way": way, "examples": count, "strength": strength}, defaultdict(list), []
         for place, given in enumerate(self._sets(count or 1)):
             steered, arguments = steer(given, strength)
-            samples = self._write(steered, place, self.settings.num_samples, **arguments)
+            canvases, sampler = plan(steered, size := self.settings.num_samples, **self.options | arguments)
+            samples = steered.sample(canvases, sampler, self.job.seed, self.job.batch_size, first_index=place * size)
             shown = {gram for text in given.steer for gram in ngrams(model.spec.tokenizer.encode(text), 2)}
             own, rows = [sample.text for sample in samples], [sample.tokens for sample in samples]
             per_set["on_topic"].append(np.mean(self.classifier.predict(own) == given.label))
@@ -170,7 +166,7 @@ class _Study:
             per_set["repetition"].append(np.mean(list(map(repetition, rows))))
             grams = [gram in shown for row in rows for gram in ngrams(row, 2)]
             per_set["copied"].append(sum(grams) / max(len(grams), 1))
-            self.lines += [{"checkpoint": name, **cell, "label": given.label, "text": text} for text in own]
+            self.job.record("samples.jsonl", (cell | {"label": given.label, "text": text} for text in own))
             texts += own
         figures = {key: ratio(values) for key, values in per_set.items()}
         if (interval := figures["on_topic"].interval) is not None:
@@ -179,7 +175,7 @@ class _Study:
             figures["gen_ppl"] = exponential(ratio(*np.array(self.judge.score(texts, [""] * len(texts))).T))
         return cell | entries(**figures)
 
-    def _likes(self, model: Model, name: str, sources: list[list[int]]) -> Iterator[Run]:
+    def _likes(self, model: Model, sources: list[list[int]]) -> Iterator[Run]:
         texts, embedder = list(map(model.spec.tokenizer.decode, sources)), load_embedder(str(self.settings.embedder))
         embed, latents = partial(embedder.encode, normalize_embeddings=True), model.encode(texts)
         for variation in axis(self.settings.sampler["variation"], "variation"):
@@ -190,11 +186,11 @@ class _Study:
             same = [sum(map(int.__eq__, one.tokens, ids)) for one, ids in zip(samples, sources, strict=True)]
             hits = proportion(int((nearest == np.arange(len(texts))).sum()), len(texts))
             cell = {"variation": sampler.variation, "sources": len(texts)}
-            self.lines += [{"checkpoint": name, **cell, "like": texts[one.index], "text": one.text} for one in samples]
+            self.job.record("samples.jsonl", (cell | {"like": texts[one.index], "text": one.text} for one in samples))
             yield cell | entries(nearest=hits, copied=ratio(same, list(map(len, sources))))
 
-    def run(self, model: Model, name: str) -> Run:
-        settings, tokenizer, cell = self.settings, model.spec.tokenizer, partial(self._cell, model, name)
+    def run(self, model: Model) -> Run:
+        settings, tokenizer, cell = self.settings, model.spec.tokenizer, partial(self._cell, model)
         real = [(tokenizer.encode(text)[: model.spec.seq_len], key) for key, own in self.pools.items() for text in own]
         accuracy = self.classifier.score([tokenizer.decode(ids) for ids, _ in real], [key for _, key in real])
         least = KEPT_VARIETY * variety([ids for ids, _ in real])
@@ -204,7 +200,7 @@ class _Study:
                 cells += (line := [cell(way, steer, count, strength) for strength in sorted(strengths)])
                 shares[f"{way}, {count}"] = on_topic_at([cells[0], *line], least)
         sources = [tokenizer.encode(text)[: model.spec.seq_len] for text in self.background[: settings.sources]]
-        likes = list(self._likes(model, name, sources)) if sources and model.spec.is_joint else []
+        likes = list(self._likes(model, sources)) if sources and model.spec.is_joint else []
         figures = {"real_on_topic": accuracy, "equal_variety": least, "at_equal_variety": shares}
         return figures | {"cells": cells, "like": likes}
 
@@ -220,35 +216,29 @@ def on_topic_at(line: list[Run], least: float) -> float | None:
 
 
 def _report(runs: list[Run], counts: list[int], job: Job) -> None:
-    figure, axes = panels(len(counts), sharey=True)
     for run in runs:
-        rows = [
-            [cell["way"], str(cell["examples"] or ""), f"{cell['strength']:g}", with_interval(cell, "on_topic", ".2f")]
-            + [number(cell.get(name), form) for name, form in FIGURES.items()]
-            for cell in run["cells"]
-        ]
         title = f"{run['checkpoint']}: the classifier gives {run['real_on_topic']:.0%} of real texts their own label"
-        print_table(title, ["steered by", "examples", "strength", "on_topic", *FIGURES], rows)
-        rows = [[line, number(share, ".2f")] for line, share in run["at_equal_variety"].items()]
-        print_table(f"At a variety of {run['equal_variety']:.3f}", ["steered by, examples", "on_topic"], rows)
-        if rows := [
-            [str(c["variation"]), with_interval(c, "nearest", ".2f"), number(c["copied"])] for c in run["like"]
-        ]:
-            print_table(f"like, among {run['like'][0]['sources']} texts", ["variation", "nearest", "copied"], rows)
-        for panel, count in zip(axes, counts, strict=True):
-            panel.set(title=f"{count} example{'s' * (count > 1)}", xlabel="variety", ylabel="share on topic")
-            for way in dict.fromkeys(cell["way"] for cell in run["cells"][1:]):
-                line = [
-                    cell for cell in run["cells"] if (cell["way"], cell["examples"]) in ((way, count), ("unsteered", 0))
-                ]
-                draw(panel, [cell["variety"] for cell in line], line, "on_topic", label=plain(f"{run['label']}: {way}"))
-    save(figure, job.new_file("steering.png"))
+        show(title, run["cells"], "way", "examples", "strength:g", *FIGURES)
+        rows = [{"way, examples": line, "on_topic": share} for line, share in run["at_equal_variety"].items()]
+        show(f"At a variety of {run['equal_variety']:.3f}", rows, "way, examples", "on_topic:.2f")
+        show("Variations by `like`", run["like"], "variation:g", "sources", "nearest:.2f", "copied")
+    points = [  # every line starts from the unsteered cell
+        run | cell | {"way": way, "examples": count}
+        for count, run in product(counts, runs)
+        for way in dict.fromkeys(cell["way"] for cell in run["cells"][1:]) or ["unsteered"]
+        for cell in run["cells"]
+        if (cell["way"], cell["examples"]) in ((way, count), ("unsteered", 0))
+    ]
+    axes: Run = {"xlabel": "variety", "ylabel": "share on topic"}
+    save(
+        chart(points, "variety", "on_topic", "examples: {examples}", "{way}", "{label}", **axes),
+        job.new_file("steering.png"),
+    )
 
 
 @register("task", "steering")
 def evaluate(job: Job, settings: SteeringSettings) -> list[Run]:
     study = _Study(job, settings)
-    runs = [entry | study.run(model, entry["checkpoint"]) for model, entry in job.models()]
-    write_lines(job.new_file("samples.jsonl"), study.lines)
+    runs = [entry | study.run(model) for model, entry in job.models()]
     _report(job.labelled(runs), settings.examples, job)
     return runs

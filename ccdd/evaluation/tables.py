@@ -4,7 +4,6 @@ import base64
 import csv
 import html
 import io
-import json
 import math
 import re
 import shutil
@@ -22,6 +21,7 @@ from rich.text import Text
 
 from ccdd.common.storage import write_text
 
+Row = dict[str, Any]  # figures by their names in results.json
 WIDTH = 100  # of the terminal's tables
 UNWRAPPED = 26  # a cell of up to this width, such as a figure with its interval, stays on one line
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -54,8 +54,8 @@ def number(value: float | None, form: str = ".3f") -> str:
     return "-" if value is None or math.isnan(value) else f"{value:{form}}"
 
 
-def with_error(value: float | None, error: float | None, digits: int = 3) -> str:
-    shown = number(value, f".{digits}f"), number(error, f".{digits}f")
+def with_error(value: float | None, error: float | None, form: str = ".3f") -> str:
+    shown = number(value, form), number(error, form)
     return shown[0] if "-" in shown else " ± ".join(shown)
 
 
@@ -63,10 +63,24 @@ def between(interval: Sequence[float] | None, form: str = ".3f") -> str:
     return " to ".join(number(end, form) for end in interval or ())
 
 
-def with_interval(figures: dict[str, Any], name: str, form: str = ".3f") -> str:
-    """The figure of that name, with its `<name>_ci` in brackets."""
-    interval = figures.get(f"{name}_ci")
-    return number(figures.get(name), form) + (f" ({between(interval, form)})" if interval else "")
+def cell(row: Row, name: str, form: str = "") -> str:
+    """The row's value of that name, with any `<name>_ci` in brackets or any `<name>_stderr` after ±."""
+    value, interval, error = (row.get(name + end) for end in ("", "_ci", "_stderr"))
+    if isinstance(value, str):
+        return value
+    form = form or (".3f" if isinstance(value, float) else "")
+    return f"{number(value, form)} ({between(interval, form)})" if interval else with_error(value, error, form)
+
+
+def tabulate(title: str, rows: Sequence[Row], *columns: str) -> Table:
+    """A column is a key of the rows with any format after it, as in "accuracy:.1%". One that no row has is left out."""
+    forms = {name: form for name, _, form in (column.partition(":") for column in columns)}
+    names = [name for name in forms if any(name in row for row in rows)]
+    return Table(title, names, [[cell(row, name, forms[name]) for name in names] for row in rows])
+
+
+def show(title: str, rows: Sequence[Row], *columns: str) -> None:
+    print_table(*tabulate(title, rows, *columns))
 
 
 def short_paths(paths: Sequence[str]) -> list[str]:
@@ -86,7 +100,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     """Long cells wrap. Columns that do not fit follow in a further part, beside those that tell the rows apart."""
     width = min(shutil.get_terminal_size().columns, WIDTH) if sys.stdout.isatty() else WIDTH
     given = zip(header, zip(*rows, strict=True), strict=False)
-    shown = (map(printable, short_paths(column) if name == "run" else column) for name, column in given)
+    shown = (map(printable, short_paths(column) if name == "checkpoint" else column) for name, column in given)
     cells, columns = list(zip(*shown, strict=True)), range(len(header))
     needs = [min(max(map(cell_len, ["", *header[i].split(), *(row[i] for row in cells)])), UNWRAPPED) for i in columns]
 
@@ -114,14 +128,9 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
         Console(width=width).print(table)
 
 
-def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
-    """As JSON lines."""
-    write_text(path, "".join(json.dumps(line, default=str) + "\n" for line in lines))
-
-
-def write_csv(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+def write_csv(path: Path, rows: Iterable[Row]) -> None:
     """With every digit, and two columns for each `_ci`. An apostrophe goes before text that would run as a formula."""
-    lines: list[dict[str, Any]] = []
+    lines: list[Row] = []
     for row in rows:
         lines.append(line := {})
         for key, value in row.items():

@@ -90,7 +90,7 @@ def _figure_table(rows: Sequence[Row]) -> Table:
         gap = "" if row["baseline"] is None else f"{row['difference']:+.{digits}f}"
         interval = between(row["difference_ci"], f"+.{digits}f")
         method = {"paired": f"paired on {row['pairs']} seeds", "welch": "Welch, unpaired"}.get(row["method"], "")
-        numbers = [with_error(row["mean"], row["std"], digits), gap or "baseline", interval]
+        numbers = [with_error(row["mean"], row["std"], f".{digits}f"), gap or "baseline", interval]
         figure = row["figure"].replace("ppl_paper", "ppl_paper (not a bound)")
         lines.append([figure, row["group"], str(row["seeds"]), *(text.replace("-", "−") for text in numbers), method])
     header = ["figure", "group", "seeds", "mean ± standard deviation", "difference", "its 95% interval", "method"]

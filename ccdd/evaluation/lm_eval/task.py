@@ -102,7 +102,7 @@ def evaluate(job: Job, settings: LmEvalSettings) -> list[Run]:
                 name, comma, kind = key.partition(",")
                 if comma and isinstance(value, float) and not name.endswith("_stderr"):
                     error = figures.get(f"{name}_stderr,{kind}")
-                    shown = with_error(value, error if isinstance(error, float) else None, 4)
+                    shown = with_error(value, error if isinstance(error, float) else None, ".4f")
                     rows.append([run["checkpoint"], task, name if kind == "none" else key, shown])
-    print_table("lm-eval", ["run", "task", "metric", "value ± standard error"], rows)
+    print_table("lm-eval", ["checkpoint", "task", "metric", "value ± standard error"], rows)
     return runs

@@ -1,13 +1,14 @@
 """A probing study's tables and figure, on the terminal and as one page."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import draw, panels, plain, save
-from ccdd.evaluation.tables import Table, between, number, print_table, with_interval, write_page
+from ccdd.evaluation.tables import Table, print_table, tabulate, write_page
 
 STREAMS = {"tokens": "hidden states", "latents": "latent stream", "latent": "the latent"}
 CONTROLS = {
@@ -25,81 +26,43 @@ CONTROLS = {
     "ar_diffusion_labels": "an AR model's last prompt token, for this model's success",
     "ar_own_labels": "the same, for its own success",
 }
-WAYS = {
-    "plain": "plain, {steps} steps",
-    "combined": "exit by the combined probe",
-    "confidence": "exit by confidence alone",
-    "paper": "exit by the paper's probe",
-    "fewer_steps": "plain, {steps} steps",
-}
-SELECTIVE = ("saved_on_failures", "saved_on_any_exit", "skipped", "correct_lost", "accuracy")
+AUCS = ("auc_nested", "auc_shuffled", "auc_best", "auc_shuffled_best")
+SELECTIVE = ("saved_on_failures:.1%", "saved_on_any_exit:.1%", "skipped:.1%", "correct_lost:.1%", "accuracy:.1%")
+LIVE = ("steps", "stopped", "passes", "correct", "passes_saved:.1%", "correct_lost:.1%", "seconds:.2f")
 
 
-def _auc_row(stream: str, step: str, figures: dict[str, Any]) -> list[str]:
-    nested, *others = (number(figures[f"auc_{key}"]) for key in ("nested", "shuffled", "best", "shuffled_best"))
-    interval = between(figures["auc_nested_ci"], ".2f")
-    return [STREAMS[stream], step, nested, interval, *others, str(figures.get("layer", ""))]
-
-
-def _combined_table(figures: dict[str, Any]) -> Table:
-    forms = {"auc_confidence": ".3f", "auc_combined": ".3f", "auc_gain": "+.3f"}
-    rows = [
-        [step, *(with_interval(found, key, form) for key, form in forms.items())]
-        for step, found in [("any", figures), *figures["by_step"].items()]
-    ]
-    header = ["step", "confidence alone", "with hidden states", "gain"]
-    return Table("What hidden states add to confidence: nested AUCs, with 95% intervals", header, rows)
-
-
-def _live_table(live: dict[str, Any], max_lost: float) -> Table:
-    rows = [
-        [
-            WAYS[name].format(**way),
-            *(str(way[key]) for key in ("stopped", "passes", "correct")),
-            *(number(way[key], ".1%") for key in ("passes_saved", "correct_lost")),
-            f"{way['seconds']:.2f}",
-        ]
-        for name, way in live["ways"].items()
-    ]
-    header = ["sampling", "given up", "passes", "right", "passes saved", "right lost", "seconds"]
-    return Table(f"Live exit on {live['problems']} other problems, calibrated to lose {max_lost:.1%}", header, rows)
+def _named(key: str, parts: dict[str, Run], **common: str) -> list[Run]:
+    return [common | {key: name} | figures for name, figures in parts.items()]
 
 
 def _tables(run: Run) -> Iterator[Table]:
-    title = f"{run['checkpoint']}: {run['accuracy']:.1%} right on {run['problems']} problems of {run['benchmark']}"
-    rows = [
-        _auc_row(name, step, figures)
-        for name, stream in run.get("streams", {}).items()
-        for step, figures in [("any", stream), *stream["by_step"].items()]
-    ]
-    header = ["stream", "step", "nested AUC", "95% interval", "shuffled", "best cell", "shuffled best", "best layer"]
-    yield Table(title, header, rows) if rows else Table(title, ["No AUC"], [[run["skipped"]]])
-    if "combined" in run:
-        yield _combined_table(run["combined"])
-    cells = [*(number(run[key], ".1%") for key in ("accuracy", "accuracy_their_grader")), str(run["unreadable"])]
-    header = ["right by our rule", "by the authors' rule", "replies with no readable answer"]
-    yield Table(f"Grading, by version {run['grader_version']} of the graders", header, [cells])
-    if found := run.get("controls"):
-        rows = [
-            [name, number(c["auc"]), number(c["auc_best"]), str(c["examples"]), c.get("skipped", CONTROLS[name])]
-            for name, c in found.items()
-        ]
-        yield Table("Controls", ["control", "nested AUC", "best cell", "examples", "what it probes"], rows)
-    if "selective" in run:
-        rows = [
-            [signal, threshold, *(f"{figures[key]:.1%}" for key in SELECTIVE)]
-            for signal, results in {"probe": run["selective"], **run.get("selective_baselines", {})}.items()
-            for threshold, figures in results.items()
-        ]
+    title = f"{run['checkpoint']}: {run['problems']} problems of {run['benchmark']}"
+    yield tabulate(title, [run], "accuracy:.1%", "accuracy_their_grader:.1%", "unreadable", "grader_version", "skipped")
+    if "streams" in run:
+        streams = run["streams"].items()
+        rows = [row for name, own in streams for row in _named("step", {"any": own} | own["by_step"], stream=name)]
+        yield tabulate("The paper's probe, with 95% intervals", rows, "stream", "step", *AUCS, "layer")
+        signals = {"probe": run["selective"], **run.get("selective_baselines", {})}
+        rows = [row for name, own in signals.items() for row in _named("threshold", own, signal=name)]
         title = f"Selective generation, simulated. Always guessing the majority is {run['majority']:.1%} accurate"
-        yield Table(title, ["signal", "threshold", *(key.replace("_", " ") for key in SELECTIVE)], rows)
-    if (best := run.get("best_of")) and "skipped" not in best:
-        shares = [f"{best[f'accuracy_{key}']:.1%}" for key in ("mean", "picked", "oracle")]
-        header = ["a seed at random", "the probe's pick", "any seed", "standard error of the gain"]
-        title = f"Best of {best['seeds']} seeds, at step {best['step']}"
-        yield Table(title, header, [[*shares, f"{best['gain_stderr']:.1%}"]])
-    if live := run.get("live"):
-        yield _live_table(live, run["probe"]["max_lost"])
+        yield tabulate(title, rows, "signal", "threshold", *SELECTIVE)
+    if "combined" in run:
+        rows = _named("step", {"any": run["combined"]} | run["combined"]["by_step"])
+        title = "What hidden states add to confidence: nested AUCs, with 95% intervals"
+        yield tabulate(title, rows, "step", "auc_confidence", "auc_combined", "auc_gain:+.3f")
+    if "controls" in run:
+        rows = [
+            row | {"probes": row.get("skipped", CONTROLS[row["control"]])} for row in _named("control", run["controls"])
+        ]
+        yield tabulate("Controls", rows, "control", "auc", "auc_best", "examples", "probes")
+    if "best_of" in run:
+        shares = (f"{key}:.1%" for key in ("accuracy_mean", "accuracy_picked", "accuracy_oracle", "gain_stderr"))
+        yield tabulate("The probe's pick among seeds", [run["best_of"]], "seeds", "step", *shares, "skipped")
+    if "live" in run:
+        title = (
+            f"Live exit on {run['live']['problems']} other problems, calibrated to lose {run['probe']['max_lost']:.1%}"
+        )
+        yield tabulate(title, _named("way", run["live"]["ways"]), "way", *LIVE)
 
 
 def _heatmap(panel: Any, run: Run, name: str, top: float) -> None:
@@ -143,9 +106,8 @@ def report(runs: list[Run], job: Job) -> None:
         top = max(0.65, *(np.max(stream["auc"]) for run in probed for stream in run["streams"].values()))
         figure, axes = panels(columns * len(probed), columns, (4.4, 3.6))
         for row, run in enumerate(probed):
-            first, *others = axes[row * columns : (row + 1) * columns]
-            _by_step(first, run)
-            for name, panel in zip([*run["streams"], *[None] * columns], others, strict=False):
+            _by_step(axes[row * columns], run)
+            for name, panel in zip_longest(run["streams"], axes[row * columns + 1 : (row + 1) * columns]):
                 _heatmap(panel, run, name, top) if name else panel.set_visible(False)
         save(figure, path := job.new_file("probe.png"), shared_legend=False)
         pictures.append(path)

@@ -4,8 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
-from statistics import fmean
-from typing import Any, cast
+from typing import cast
 
 from tqdm.auto import tqdm
 
@@ -14,21 +13,20 @@ from ccdd.common.registry import register
 from ccdd.data.loaders import sampled
 from ccdd.data.sources.build import make_source
 from ccdd.evaluation.job import Job, Run
-from ccdd.evaluation.plots import draw, log_axis, panels, plain, save
+from ccdd.evaluation.plots import SHARES, chart, grouped, log_axis, save
 from ccdd.evaluation.puzzles.solving import Answer, FewShotExamples, ablated_answers, solve
-from ccdd.evaluation.quality import paired_change, proportion, ratio
+from ccdd.evaluation.quality import entries, paired_change, proportion, ratio
 from ccdd.evaluation.settings import PuzzlesSettings, axis
-from ccdd.evaluation.tables import between, number, print_table
+from ccdd.evaluation.tables import Row, show
 from ccdd.models.model import Model
 from ccdd.puzzles.base import Problem, Puzzle
 from ccdd.puzzles.source import PuzzleSource
 from ccdd.sampling.settings import Sampler
 
 log = logging.getLogger(__name__)
-Row = dict[str, Any]  # a line of predictions.jsonl
-Graded = dict[int, list[Row]]  # by the number of steps
+Graded = dict[int, list[Row]]  # the lines of predictions.jsonl, by the number of steps
 Samplers = dict[int, Sampler]  # likewise
-SCORES = ("nfe", "accuracy", "accuracy_ci")
+SCORES = ("nfe", "accuracy", "accuracy_ci", "accuracy_their_grader", "change", "change_ci")
 
 
 def puzzle_source(job: Job, model: Model, fix: str = "") -> PuzzleSource:
@@ -126,73 +124,55 @@ def _measure(job: Job, model: Model, settings: PuzzlesSettings) -> Run:
     return run | ({"shots": settings.shots} if outside else {})
 
 
-def _print_tables(runs: Sequence[Run]) -> None:
-    rows, changes = [], []
-    for run in runs:
-        for steps, accuracy in list(run["accuracy"].items())[: 1 if run["causal"] else None]:
-            theirs = number(run["accuracy_their_grader"][steps], ".1%")
-            scores = [f"{accuracy:.1%}", between(run["accuracy_ci"][steps], ".1%"), theirs]
-            cost = ["-" if run["causal"] else steps, f"{run['nfe'][steps]:.1f}"]
-            rows.append([run["checkpoint"], run["model"], *cost, *scores, str(run["problems"])])
-        for name, ablated in run.get("ablations", {}).items():
-            for steps, accuracy in ablated["accuracy"].items():
-                change = [f"{ablated['change'][steps]:+.1%}", between(ablated["change_ci"][steps], "+.1%")]
-                changes.append([run["checkpoint"], name, steps, f"{accuracy:.1%}", *change])
-    header = ["run", "model", "steps", "passes", "accuracy", "95% interval", "their grader", "problems"]
-    print_table("Accuracy by the rules, and by the grader of HKUNLP/diffusion-vs-ar", header, rows)
-    header = ["run", "ablation", "steps", "accuracy", "change", "its 95% interval"]
-    print_table("Ablations. A change is in points, paired over the problems", header, changes)
+def _points(runs: Sequence[Run]) -> list[Row]:
+    """A row for each run, ablation and number of steps. A causal model's figures are the same for all steps."""
+    return [
+        run
+        | {"ablation": name, "steps": None if run["causal"] else steps}
+        | {key: curve[key][steps] for key in SCORES if key in curve}
+        for run in runs
+        for name, curve in {"whole": run, **run.get("ablations", {})}.items()
+        for steps in sorted(curve["accuracy"], key=int)[: 1 if run["causal"] else None]
+    ]
 
 
-def _draw(panel: Any, curves: Sequence[tuple[str, Run]], ylabel: str) -> None:
-    """A model with one number of passes is also a level line, to read the others against."""
-    for label, curve in curves:
-        points = [{name: curve[name][key] for name in SCORES} for key in sorted(curve["accuracy"], key=int)]
-        passes = [point["nfe"] for point in points]
-        line = draw(panel, passes, points, "accuracy", label=plain(label))
-        if len(set(passes)) == 1:
-            panel.axhline(points[0]["accuracy"], color=line.get_color(), linestyle="--", linewidth=1)
-    log_axis(panel, "x", base=2)
-    panel.set(xlabel="network passes for each problem", ylabel=ylabel, ylim=(-0.02, 1.02))
-
-
-def _plot(job: Job, curves: Sequence[tuple[str, Run]], suffix: str, ylabel: str) -> None:
-    figure, (panel,) = panels(1)
-    _draw(panel, curves, ylabel)
-    save(figure, job.new_file(f"puzzles{suffix}.png"))
-    if ablated := [(label, run) for label, run in curves if run.get("ablations")]:
-        figure, several = panels(len(ablated))
-        for panel, (label, run) in zip(several, ablated, strict=True):
-            parts = [(name.replace("_", " "), curve) for name, curve in run["ablations"].items()]
-            _draw(panel, [("whole", run), *parts], ylabel)
-            panel.set_title(plain(label), fontsize="medium")
-        save(figure, job.new_file(f"ablations{suffix}.png"), shared_legend=False)
-
-
-def _mean_curve(curves: Sequence[Run]) -> Run:
-    estimates = {key: ratio([curve["accuracy"][key] for curve in curves]) for key in curves[0]["accuracy"]}
-    return {
-        "accuracy": {key: mean for key, (mean, _) in estimates.items()},
-        "accuracy_ci": {key: interval for key, (_, interval) in estimates.items()},
-        "nfe": {key: fmean(curve["nfe"][key] for curve in curves) for key in estimates},
-        "ablations": {
-            name: _mean_curve([curve["ablations"][name] for curve in curves]) for name in curves[0].get("ablations", {})
-        },
+def _plot(job: Job, points: list[Row], suffix: str, ylabel: str) -> None:
+    looks: Row = {"xlabel": "network passes for each problem", "ylabel": ylabel, "ylim": SHARES}
+    figures = {
+        "puzzles": chart([point for point in points if point["ablation"] == "whole"], "nfe", "accuracy", **looks)
     }
+    if ablated := [point for point in points if point.get("ablations")]:
+        figures["ablations"] = chart(ablated, "nfe", "accuracy", "{label}", "{ablation}", **looks)
+    for name, figure in figures.items():
+        for panel in figure.axes:
+            log_axis(panel, "x", base=2)
+        save(figure, job.new_file(f"{name}{suffix}.png"))
 
 
-def plot_seeds(job: Job, runs: Sequence[Run], groups: Sequence[dict[str, Any]]) -> None:
+def plot_seeds(job: Job, runs: Sequence[Run], groups: Sequence[Row]) -> None:
     """A curve for each of a comparison's `groups`, if any has several seeds."""
-    by_name = {run["checkpoint"]: run for run in runs}
-    seeds = {group["name"]: [by_name[one["checkpoint"]] for one in group["runs"]] for group in groups}
-    if any(len(members) > 1 for members in seeds.values()):
-        curves = [(f"{name[-40:]} (n = {len(members)})", _mean_curve(members)) for name, members in seeds.items()]
-        _plot(job, curves, "_seeds", "accuracy over seeds, with its 95% interval")
+    names = {
+        one["checkpoint"]: f"{group['name']} (n = {len(group['runs'])})" for group in groups for one in group["runs"]
+    }
+    points = _points([run | {"label": names[run["checkpoint"]]} for run in runs if run["checkpoint"] in names])
+    means = [
+        seeds[0] | entries(**{key: ratio([seed[key] for seed in seeds]) for key in ("accuracy", "nfe")})
+        for seeds in grouped(points, "{label} {ablation} {steps}").values()
+    ]
+    if len(names) > len(groups):
+        _plot(job, means, "_seeds", "accuracy over seeds, with its 95% interval")
 
 
 @register("task", "puzzles")
 def evaluate(job: Job, settings: PuzzlesSettings) -> list[Run]:
     runs = [entry | _measure(job, model, settings) for model, entry in job.models()]
-    _print_tables(runs)
-    _plot(job, [(run["label"], run) for run in job.labelled(runs)], "", "accuracy, with its 95% interval")
+    points = _points(job.labelled(runs))
+    whole, ablated = ([point for point in points if ("change" in point) == side] for side in (False, True))
+    title = "Accuracy by the rules with its 95% interval, and by the grader of HKUNLP/diffusion-vs-ar"
+    show(
+        title, whole, "checkpoint", "model", "steps", "nfe:.1f", "accuracy:.1%", "accuracy_their_grader:.1%", "problems"
+    )
+    title = "Ablations. A change is in points, paired over the problems"
+    show(title, ablated, "checkpoint", "ablation", "steps", "accuracy:.1%", "change:+.1%")
+    _plot(job, points, "", "accuracy, with its 95% interval")
     return runs

@@ -1,13 +1,13 @@
 """A sweep's table and plot."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import fields
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from ccdd.evaluation.job import Run
-from ccdd.evaluation.plots import draw, log_axis, panels, plain, save
+from ccdd.evaluation.plots import chart, log_axis, save
 from ccdd.evaluation.quality import entries, ratio
 from ccdd.evaluation.tables import Table, print_note, print_table, with_error
 from ccdd.sampling.rules import rule_class
@@ -20,6 +20,7 @@ FIGURES = (
 )
 DIGITS = {"coverage": 0, "gen_ppl": 1, "entropy": 2}  # the other figures have 3
 QUALITIES = {"validity": "share of valid samples", "gen_ppl": "generative perplexity"}
+ACROSS = {"nfe": "network passes used", "entropy": "token entropy of a sample (nats)"}
 
 
 def varied(run: Run) -> list[str]:
@@ -35,7 +36,7 @@ def _reads(cell: Cell, name: str) -> bool:
 
 def _figure(cell: Cell, name: str) -> str:
     interval = cell[f"{name}_ci"]
-    return with_error(cell[name], interval and (interval[1] - interval[0]) / 2, DIGITS.get(name, 3))
+    return with_error(cell[name], interval and (interval[1] - interval[0]) / 2, f".{DIGITS.get(name, 3)}f")
 
 
 def print_sweep(runs: list[Run]) -> None:
@@ -114,31 +115,24 @@ def passes_table(groups: dict[str, list[Run]]) -> Table:
     return Table(f"{title} at equal network passes, {method}", ["passes", *map(str, across)], lines)
 
 
-def _plot_quality(axes: Sequence[Any], runs: list[Run], quality: str, title: str) -> None:
-    for panel, across in zip(axes, ("nfe", "entropy"), strict=True):
-        for number, run in enumerate(runs):
-            for label, cells in _lines(run, run["label"]).items():
-                style = {"marker": "osD^v"[number % 5], "linestyle": ["-", "--", "-.", ":"][number % 4]}
-                draw(panel, [cell[across] for cell in cells], cells, quality, label=plain(label), **style)
-        if flagged := [cell for run in runs for cell in run["cells"] if cell["collapsed"]]:
-            points = [[cell[name] for cell in flagged] for name in (across, quality)]
-            panel.scatter(*points, marker="x", s=90, color="black", zorder=5, label="collapsed")
-        for run in runs:
-            panel.axhline(run["real"][quality], color="black", linestyle=":", linewidth=1)
-        panel.set_ylabel(title)
-    real = [[run["real"][name] for run in runs] for name in ("entropy", quality)]
-    axes[1].scatter(*real, marker="*", s=160, color="black", label="real text")
-    axes[1].set_xlabel("token entropy of a sample (nats)")
-    axes[0].set_xlabel("network passes used")
-    log_axis(axes[0], "x", base=2)
-    for panel in axes if quality == "gen_ppl" else ():
-        log_axis(panel)
-
-
 def plot_sweep(runs: list[Run], path: Path) -> None:
     """A row for each measure of quality: against the passes that were used, and against entropy."""
-    qualities = _qualities(runs)
-    figure, axes = panels(2 * len(qualities), 2, (5.6, 3.6))
-    for row, (quality, title) in enumerate(qualities.items()):
-        _plot_quality(axes[2 * row : 2 * row + 2], runs, quality, title)
+    qualities, real = _qualities(runs), [run["real"] for run in runs]
+    views = list(product(qualities, ACROSS))
+    cells = [
+        run | cell | {"label": name} for run in runs for name, own in _lines(run, run["label"]).items() for cell in own
+    ]
+    points = [cell | {"y": y, "x": x} for y, x in views for cell in cells]
+    figure = chart(points, "{x}", "{y}", "{y} by {x}", columns=2, size=(5.6, 3.6))
+    for (y, x), panel in zip(views, figure.axes, strict=True):
+        panel.set(title="", xlabel=ACROSS[x], ylabel=qualities[y])
+        if flagged := [(cell[x], cell[y]) for cell in cells if cell["collapsed"]]:
+            panel.scatter(*zip(*flagged, strict=True), marker="x", s=90, color="black", zorder=5, label="collapsed")
+        for one in real:
+            panel.axhline(one[y], color="black", linestyle=":", linewidth=1)
+            panel.plot(one.get(x, math.nan), one[y], "k*", markersize=12, label="real text")
+        if x == "nfe":
+            log_axis(panel, "x", base=2)
+        if y == "gen_ppl":
+            log_axis(panel)
     save(figure, path)
