@@ -20,7 +20,7 @@ from ccdd.options.layers import Request
 from ccdd.sampling.settings import Sampler
 
 if TYPE_CHECKING:
-    from ccdd.evaluation.probing.saved import SavedProbe
+    from ccdd.evaluation.probing.live import SavedProbe
     from ccdd.models.generate import Sample
     from ccdd.models.model import Model
 
@@ -84,7 +84,7 @@ def _draw(settings: Settings, location: Location, prompts: list[str]) -> tuple["
 
     # Imported here, since scikit-learn is slow to import and seldom needed.
     from ccdd.evaluation.probing.live import canvases_for, sample_selectively
-    from ccdd.evaluation.probing.saved import SavedProbe
+    from ccdd.evaluation.probing.live import SavedProbe
 
     probe = SavedProbe.read(settings.probe)
     _require_as_calibrated(probe, settings, prompts)

@@ -1,4 +1,4 @@
-"""The options of our own tasks. Importing this imports no torch, so a bad value is refused at once.
+"""The options of our own tasks and analyses. Importing this imports no torch, so a bad value is refused at once.
 
 A task that samples has the field `sampler`, and its file in configs/task lists the sampler's options that it takes.
 """
@@ -16,9 +16,13 @@ from ccdd.common.errors import UserError, require
 from ccdd.common.options import Bounded, NoOptions
 from ccdd.common.registry import lookup
 from ccdd.data.sources.files import TableOptions
-from ccdd.evaluation.icl.settings import Experiment, Experiments, IclSettings, Shots
-from ccdd.evaluation.probing.settings import ProbingSettings
 from ccdd.models.settings import LikelihoodSettings
+
+Match = Literal["exact", "contains", "number"]
+Experiment = Literal["shots", "abstract", "flip", "position", "direction"]
+Experiments = Annotated[list[Experiment], Field(min_length=1)]
+Shots = Annotated[list[NonNegativeInt], Field(min_length=1)]
+DataSet = Literal["ag_news", "sst2", "rotten_tomatoes", "mrpc", "rte", "qnli", "wnli", "words", "own"]
 
 
 def axis(value: Any, name: str) -> list[Any]:
@@ -145,6 +149,55 @@ class LmEvalSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProbingSettings(TableOptions):
+    """What `task=probe` and its callback share. The task has larger defaults for some."""
+
+    # null is own with a file, and the run's own puzzles without
+    benchmark: Literal["puzzles", "json", "gsm8k", "mbpp", "arc", "own"] | None = None
+    file: str | None = None  # the benchmark's rows, in place of the hub's; for own, `prompt` and `answer`
+    match: Match = "exact"  # own: how a reply is compared with the answer
+    run_code: bool = False  # mbpp: allow the generated code to be run
+    limit: PositiveInt | None = 256  # problems; null is all
+    # null is the paper's length for an outside model, and the rest of the window for ours
+    new_tokens: PositiveInt | None = None
+    # the steps to read, from 0; null is 0, 1, 4, 16, 32, 64 and 127 of 128, scaled
+    capture: list[NonNegativeInt] | None = None
+    regions: Literal[1, 2, 4] = 1  # parts of the answer, whose states are pooled apart
+    components: PositiveInt = 64  # of the PCA
+    shuffles: NonNegativeInt = 1  # permutations of the labels, for the control
+
+    @property
+    def benchmark_name(self) -> str:
+        """The benchmark's name, also where it is left to follow from `file`."""
+        return self.benchmark or ("own" if self.file else "puzzles")
+
+    def require_problems(self, section: str) -> None:
+        """`section` is where the command has these options: task or probe."""
+        require(
+            self.benchmark_name != "mbpp" or self.run_code,
+            "MBPP is graded by running the code that the model writes, with your rights and no real sandbox.\n"
+            f"Read docs/probing.md on what that risks, then allow it with {section}.run_code=true.",
+        )
+        require(
+            self.benchmark_name != "own" or self.file,
+            f"{section}.benchmark=own needs {section}.file: a JSONL or CSV file with `prompt` and `answer`.",
+        )
+
+    def require_capture_within(self, steps: int) -> None:
+        require(
+            self.capture is None or (self.capture and max(self.capture) < steps),
+            f"capture is {self.capture}, but this sampler's steps run from 0 to {steps - 1}.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeOptions(ProbingSettings):
+    """The callback's options."""
+
+    every: PositiveInt | None = None  # probe the hidden states during training, at this interval of steps; null is off
+
+
+@dataclass(frozen=True, kw_only=True)
 class ProbeTaskSettings(ProbingSettings):
     limit: PositiveInt | None = None
     regions: Literal[1, 2, 4] = 4
@@ -173,6 +226,45 @@ class ProbeTaskSettings(ProbingSettings):
         _require_single_values(self.sampler)
         if self.sampler.get("steps"):
             self.require_capture_within(self.sampler["steps"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class IclSettings(TableOptions):
+    """What `task=icl` and its callback share. The task has larger defaults for some."""
+
+    # which studies to run
+    experiments: Experiments = field(default_factory=lambda: ["abstract", "flip", "position", "direction"])
+    limit: PositiveInt | None = 32  # questions in each condition; null is all
+    # the numbers of examples, for shots and abstract
+    shots: Shots = field(default_factory=lambda: [8])
+    examples: Annotated[int, Field(ge=2)] = 32  # in a whole prompt of flip, position and direction
+    points: PositiveInt = 4  # evenly spaced shot counts, or switch points, in those three
+    seeds: PositiveInt = 1  # for each shape of position
+    datasets: list[DataSet] | None = None  # for shots; null is the seven public ones, or your file
+    # for flip and direction; null is your file, else rotten_tomatoes (during training, words unless `folder` has it)
+    binary: DataSet | None = None
+    folder: str | None = None  # local copies, a folder for each data set; null is the hub
+    file: str | None = None  # your own labelled rows
+    text_columns: list[str | int] | str | int = "text"  # of the file: one, or a list
+    label_column: str | int = "label"  # of the file
+    labels: list[str | int] | None = None  # other names for your labels, in their alphabetical order
+
+    def __post_init__(self) -> None:
+        require(self.examples % 2 == 0, f"examples is {self.examples}. The label flip needs an even number.")
+        require(self.file or "own" not in [*(self.datasets or []), self.binary], "The data set `own` needs a `file`.")
+        require(self.file or self.labels is None, "`labels` renames the labels of your own `file`. Give one.")
+        chosen = set(self.experiments)
+        in_shots = "shots" in chosen and "own" in (self.datasets or ["own"])
+        used = in_shots or (chosen & {"flip", "direction"} and self.binary in (None, "own"))
+        require(used or not self.file, "No experiment reads `file`. It serves shots, flip and direction, as `own`.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class IclOptions(IclSettings):
+    """The callback's options."""
+
+    # measure in-context learning during training, at this interval of steps; null is off
+    every: PositiveInt | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

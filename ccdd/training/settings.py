@@ -23,8 +23,8 @@ from ccdd.diffusion.settings import (
     TokenNoise,
 )
 from ccdd.encoders.settings import EncoderSettings
-from ccdd.evaluation.icl.settings import IclOptions
-from ccdd.evaluation.probing.settings import ProbeOptions
+from ccdd.evaluation.settings import IclOptions
+from ccdd.evaluation.settings import ProbeOptions
 from ccdd.modules.settings import Kernels, Recipe, Share
 from ccdd.sampling.settings import Sampler
 

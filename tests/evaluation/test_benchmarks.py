@@ -10,7 +10,7 @@ from ccdd import UserError
 from ccdd.data.sources.files import TableOptions
 from ccdd.evaluation.probing import graders, sandbox
 from ccdd.evaluation.probing.problems import ARC, GSM8K, MBPP, Item, JsonSchema, ProblemSet, UserFile
-from ccdd.evaluation.probing.settings import ProbeOptions
+from ccdd.evaluation.settings import ProbeOptions
 
 OPTIONS = TableOptions()
 

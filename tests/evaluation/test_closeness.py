@@ -13,7 +13,7 @@ from ccdd.data.sources.build import make_source
 from ccdd.evaluation.sweep import closeness
 from ccdd.evaluation.sweep.closeness import NgramFrequencies, Reference, copied_tokens, ngram_keys, split_ngram_keys
 from ccdd.evaluation.sweep.judge import Judge
-from ccdd.evaluation.sweep.report import _lines
+from ccdd.evaluation.sweep.task import _lines
 from tests.support.runs import evaluate, refusal, train
 
 

@@ -10,9 +10,8 @@ import pytest
 import torch
 
 from ccdd.common import registry
-from ccdd.evaluation.comparison.figures import figures_of
 from ccdd.evaluation.comparison.groups import Member, group_by_settings
-from ccdd.evaluation.comparison.report import compare, difference, figure_rows
+from ccdd.evaluation.comparison.report import compare, difference, figure_rows, figures_of
 from ccdd.sampling.settings import Sampler
 from tests.support.runs import evaluate, refusal, stored, train
 

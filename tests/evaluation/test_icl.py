@@ -13,11 +13,11 @@ from ccdd.commands.config import read_settings
 from ccdd.common.history import read_history
 from ccdd.common.options import validated
 from ccdd.data.synthetic.few_shot import CATEGORIES
-from ccdd.evaluation.comparison.figures import figures_of
-from ccdd.evaluation.icl import study
+from ccdd.evaluation.comparison.report import figures_of
+from ccdd.evaluation.icl import task as study
 from ccdd.evaluation.icl.data import SHAPES, DataSets, abstract_tasks, coordinate_task
+from ccdd.evaluation.icl.experiments import deviation_ratio
 from ccdd.evaluation.icl.prompts import Condition, Example, build_prompt, greedy_tokens, is_one_token
-from ccdd.evaluation.icl.summaries import deviation_ratio
 from ccdd.evaluation.icl.task import _caution
 from ccdd.evaluation.settings import IclTaskSettings
 from tests.support.runs import assert_same_state, evaluate, refusal, train

@@ -10,13 +10,12 @@ from scipy.special import expit
 import ccdd
 from ccdd import Backbone
 from ccdd.common.history import read_history
-from ccdd.evaluation.comparison.figures import figures_of
+from ccdd.evaluation.comparison.report import figures_of
 from ccdd.evaluation.probing import features
 from ccdd.evaluation.probing.combined import Readings
 from ccdd.evaluation.probing.features import Generation, collect
-from ccdd.evaluation.probing.live import sample_selectively
+from ccdd.evaluation.probing.live import SavedProbe, sample_selectively
 from ccdd.evaluation.probing.problems import Puzzles
-from ccdd.evaluation.probing.saved import SavedProbe
 from tests.support.runs import assert_same_state, evaluate, launch, refusal, sample, train
 
 PUZZLE = ("experiment=sudoku4", "seq_len=34", "data.train_size=40", "data.valid_size=60", "data.test_size=100")

@@ -9,8 +9,8 @@ from sklearn.preprocessing import StandardScaler
 from ccdd.evaluation.probing import combined, controls
 from ccdd.evaluation.probing.controls import best_of_seeds, simulate
 from ccdd.evaluation.probing.features import scaled_steps
+from ccdd.evaluation.probing.live import calibrated_threshold
 from ccdd.evaluation.probing.probes import Folds, Grid, Prober, fit_linear, shortage
-from ccdd.evaluation.probing.saved import calibrated_threshold
 
 PROBER = Prober(components=4, jobs=1)
 

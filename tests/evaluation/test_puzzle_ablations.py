@@ -5,7 +5,7 @@ import torch
 
 import ccdd
 from ccdd import Backbone
-from ccdd.evaluation.comparison.figures import figures_of
+from ccdd.evaluation.comparison.report import figures_of
 from ccdd.evaluation.puzzles import task
 from ccdd.evaluation.puzzles.solving import Answer, ablated_answers, donors, solve
 from ccdd.puzzles.base import load_puzzle
@@ -84,7 +84,7 @@ def test_the_plot_over_seeds_has_their_mean_at_the_passes_that_were_spent(tmp_pa
     figures = []
     monkeypatch.setattr(task, "save", lambda figure, path, **_: figures.append(figure))
     runs = [
-        {"checkpoint": name, "accuracy": {"8": accuracy}, "nfe": {"8": passes}}
+        {"checkpoint": name, "causal": False, "accuracy": {"8": accuracy}, "nfe": {"8": passes}}
         for name, accuracy, passes in (("a", 0.5, 4), ("b", 0.7, 6))
     ]
     job = type("Job", (), {"new_file": lambda name: tmp_path / name})

@@ -9,7 +9,7 @@ import ccdd
 from ccdd import Backbone, Problem
 from ccdd.common.history import read_history
 from ccdd.data.sources.build import make_source
-from ccdd.evaluation.comparison.figures import figures_of
+from ccdd.evaluation.comparison.report import figures_of
 from ccdd.evaluation.puzzles import task
 from ccdd.evaluation.puzzles.solving import Answer, FewShotExamples, few_shot_opening, puzzle_answer
 from ccdd.puzzles.sudoku import Sudoku

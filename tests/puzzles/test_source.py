@@ -11,7 +11,7 @@ from ccdd.data.prepare import load_tokenizer, prepare
 from ccdd.data.sources.build import make_source
 from ccdd.puzzles.base import load_puzzle
 from ccdd.puzzles.countdown import TEST_TARGETS
-from ccdd.puzzles.splits import HeldOut, take_distinct
+from ccdd.puzzles.source import HeldOut, take_distinct
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "data"
 SPLITS = ("train", "valid", "test")

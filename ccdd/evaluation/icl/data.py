@@ -8,7 +8,7 @@ import string
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations_with_replacement
 from pathlib import Path
 from random import Random
@@ -22,7 +22,7 @@ from ccdd.data.sources.files import TableOptions
 from ccdd.data.sources.reader import file_rows, hub_rows
 from ccdd.data.synthetic.few_shot import CATEGORIES, OTHER_WORDS, TWO_KINDS, about_text
 from ccdd.evaluation.icl.prompts import Example, Labels
-from ccdd.evaluation.icl.settings import IclSettings
+from ccdd.evaluation.settings import IclSettings, axis
 
 log = logging.getLogger(__name__)
 TRAIN, TEST = 100, 1000
@@ -175,7 +175,7 @@ class DataSets:
 
     def __init__(self, settings: IclSettings, seed: int) -> None:
         self.settings, self.seed = settings, seed
-        self.tasks: dict[str, Task] = {}
+        self.task = cache(self._read)
         self.binary = settings.binary or ("own" if settings.file else "rotten_tomatoes")
 
     def _folder(self, name: str) -> Path | None:
@@ -221,8 +221,7 @@ class DataSets:
 
     def _user_file(self) -> Task:
         settings, label = self.settings, str(self.settings.label_column)
-        given = settings.text_columns
-        columns = [str(column) for column in (given if isinstance(given, list) else [given])]
+        columns = [str(column) for column in axis(settings.text_columns, "text_columns")]
         rows = file_rows(str(settings.file), [*columns, label], settings)
         examples = [Example(about_text(*(row.text(column) for column in columns)), row.text(label)) for row in rows]
         labels = tuple(sorted({example.label for example in examples}))
@@ -250,9 +249,6 @@ class DataSets:
         pairs = zip(TWO_KINDS, NO_YES, strict=True)
         words = [Example(about_text(word), label) for kind, label in pairs for word in CATEGORIES[kind]]
         return self._task(name, [words], NO_YES)
-
-    def task(self, name: str) -> Task:
-        return self.tasks.get(name) or self.tasks.setdefault(name, self._read(name))
 
     def load(self, experiments: Sequence[str]) -> None:
         for name in self.names if "shots" in experiments else ():

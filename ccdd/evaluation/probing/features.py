@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -37,11 +36,6 @@ CONFIDENCE = "confidence"  # a stream of one layer: the masks' entropy and large
 
 # (the place of the step among those watched, the samples' indices [n], stream → [n, layers, regions, width])
 Sink = Callable[[int, Tensor, dict[str, Tensor]], None]
-
-
-class Features(NamedTuple):
-    answers: list[str]
-    streams: dict[str, np.ndarray]  # each is [steps, layers, regions, problems, width], in float32
 
 
 @dataclass(frozen=True)
@@ -191,13 +185,13 @@ def last_prompt_states(model: Model, prompts: Sequence[list[int]]) -> Tensor:
     return torch.stack([state[every, lengths].float() for state in states["tokens"].values()], 1)[:, :, None]
 
 
-class _Store:
+class Features:
     """The answers and their features: in memory without a folder. A damaged folder starts again."""
 
     def __init__(self, folder: Path | None, steps: tuple[int, ...], problems: int) -> None:
         self.folder, self.steps, self.problems = folder, steps, problems
         self.answers: list[str] = []
-        self.streams: dict[str, np.ndarray] = {}
+        self.streams: dict[str, np.ndarray] = {}  # each is [steps, layers, regions, problems, width], in float32
         if folder is not None:
             with suppress(OSError, EOFError, ValueError, KeyError):
                 stored = json.loads((folder / "answers.json").read_text(encoding="utf-8"))
@@ -237,7 +231,7 @@ def collect(
     folder: Path | None = None,
 ) -> Features:
     """The caller holds the lock of any `folder`. A causal model gives only its states at the prompt's last token."""
-    kept, causal = _Store(folder, generation.steps, len(canvases)), model.spec.method.causal
+    kept, causal = Features(folder, generation.steps, len(canvases)), model.spec.method.causal
     observers = [] if causal else [Capture(model, generation, kept.store)]
     firsts = range(len(kept.answers), len(canvases), size := -(-CHUNK // batch_size) * batch_size)
     for first in tqdm(firsts, "Generating", unit="chunk", leave=False, disable=None if folder else True):
@@ -249,4 +243,4 @@ def collect(
             kept.store(0, states.new_tensor([sample.index for sample in batch]).long(), {"tokens": states})
         kept.answers += map(read, samples)
         kept.save()
-    return Features(kept.answers, dict(sorted(kept.streams.items(), reverse=True)))
+    return kept

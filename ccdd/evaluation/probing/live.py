@@ -1,18 +1,39 @@
-"""Gives up hopeless samples while they are being written, and hands their place in the batch to others."""
+"""The live exit, which gives up hopeless samples while they are being written, and the saved probes that drive it.
 
+A saved probe is plain numbers in a JSON file. docs/checkpoints.md gives the format.
+"""
+
+import json
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import FiniteFloat, NonNegativeInt
+from scipy.special import expit
 from torch import Tensor
 
-from ccdd.common.errors import require
+from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.options import validated
+from ccdd.common.storage import write_text
 from ccdd.diffusion.denoiser import Denoised, Denoiser, Inputs
-from ccdd.evaluation.probing import features
-from ccdd.evaluation.probing.problems import TABULAR, Item, UserFile
-from ccdd.evaluation.probing.saved import PaperProbe, Probe, SavedProbe, StepProbe
+from ccdd.evaluation.probing.combined import StepProbes
+from ccdd.evaluation.probing.features import (
+    POOLINGS,
+    SIGNAL_COUNT,
+    Generation,
+    pool_states,
+    pooled,
+    read_confidence,
+    region_members,
+)
+from ccdd.evaluation.probing.probes import Grid
+from ccdd.evaluation.probing.problems import TABULAR, Item, ProblemSet, Puzzles, UserFile
 from ccdd.evaluation.puzzles.solving import FewShotExamples, puzzle_canvas
 from ccdd.models.generate import Observer, Sample
 from ccdd.models.model import Model
@@ -21,7 +42,134 @@ from ccdd.sampling.canvas import Canvas
 from ccdd.sampling.settings import Sampler
 from ccdd.sampling.state import State
 
+CALIBRATION_FOLD = 0
 POOL = 8  # batches that advance together, so that the survivors of several can fill one
+FEWER_STEPS = 0.75  # of the steps: the other way to save passes, which needs no probe
+
+
+@dataclass(frozen=True)
+class StepProbe:
+    """Its log-odds of a right answer are the region's mean state · weights + bias."""
+
+    step: int
+    layer: int
+    region: int
+    weights: list[float]
+    bias: float
+
+
+@dataclass(frozen=True)
+class CombinedStepProbe:
+    """Its log-odds of a right answer are signals · signal_weights + states · state_weights + bias.
+
+    The signals are those of every probe's step up to its own. The states are the layer's poolings, side by side.
+    """
+
+    step: NonNegativeInt
+    layer: NonNegativeInt | None  # None reads confidence alone
+    signal_weights: list[FiniteFloat]
+    state_weights: list[FiniteFloat]
+    bias: FiniteFloat
+
+
+@dataclass(frozen=True)
+class PromptForm:
+    """How a question becomes a prompt. A threshold holds only for prompts like those that it was calibrated on."""
+
+    benchmark: str
+    chat: bool
+    new_tokens: int | None
+    instruction: str
+    shots: list[tuple[str, str]]  # the puzzles that an outside model was shown
+
+
+@dataclass(frozen=True)
+class SavedProbe:
+    FORMAT: ClassVar[int]
+
+    model: str  # a hash of the weights that it reads
+    sampler: Sampler
+    form: PromptForm
+    threshold: float  # a sample is given up once its chance of being right falls below this
+    max_lost: float  # the share of right answers that the threshold is calibrated to lose, at most
+
+    def write(self, path: Path) -> None:
+        write_text(path, json.dumps({"format": self.FORMAT, **asdict(self)}) + "\n")
+
+    @staticmethod
+    def read(location: str) -> "Probe":
+        path, fix = Path(location).expanduser(), "Give the probe.json that task=probe wrote."
+        path = path / "probe.json" if path.is_dir() else path
+        require(path.is_file(), f"There is no probe at {path}. {fix}")
+        try:
+            values = json.loads(path.read_bytes())
+            version = values.pop("format")
+            probe = validated(FORMATS[version], values) if version in FORMATS else None
+        except (ValueError, KeyError, TypeError, AttributeError, UserError) as error:
+            raise UserError(f"{path} is damaged, or is not a probe. {fix}\n{first_line(error)}") from error
+        if probe is None:
+            raise UserError(f"{path} has format {version}, and this release reads formats 1 and 2. Upgrade ccdd.")
+        return probe
+
+
+@dataclass(frozen=True)
+class PaperProbe(SavedProbe):
+    FORMAT = 1
+
+    regions: int
+    probes: list[StepProbe]
+
+
+@dataclass(frozen=True)
+class CombinedProbe(SavedProbe):
+    FORMAT = 2
+
+    probes: list[CombinedStepProbe]
+
+    def __post_init__(self) -> None:
+        widths = [len(probe.signal_weights) for probe in self.probes]
+        require(
+            widths and widths == [SIGNAL_COUNT * count for count in range(1, len(widths) + 1)],
+            f"Its steps have {widths} weights for their signals, and each step should add {SIGNAL_COUNT}.",
+        )
+
+
+Probe = PaperProbe | CombinedProbe
+FORMATS: dict[int, type[Probe]] = {kind.FORMAT: kind for kind in (PaperProbe, CombinedProbe)}
+
+
+def calibrated_threshold(lowest: np.ndarray, max_lost: float) -> float:
+    """From each held-out right answer's lowest chance at any step.
+
+    A new right answer falls below the k-th smallest of n with probability at most k / (n + 1).
+    """
+    allowed = int(max_lost * (len(lowest) + 1))
+    return min(float(np.sort(lowest)[allowed - 1]), 0.5) if allowed else 0.0
+
+
+def fit_saved(grid: Grid, generation: Generation, max_lost: float, model: str, form: PromptForm) -> PaperProbe | None:
+    """Chosen and fitted on four folds, and calibrated on the fifth. None if no step comes before the last."""
+    right, probes, chances = (grid.folds.outer == CALIBRATION_FOLD) & grid.folds.labels, [], []
+    for place, step in enumerate(generation.steps):
+        if step < generation.sampler.steps - 1:
+            cell, weights, bias = grid.probe(place, CALIBRATION_FOLD)
+            probes.append(StepProbe(step, *cell, weights.tolist(), bias))
+            chances.append(expit(grid.stream[place][cell][right] @ weights + bias))
+    if not probes:
+        return None
+    threshold = calibrated_threshold(np.min(chances, axis=0), max_lost)
+    return PaperProbe(model, generation.sampler, form, threshold, max_lost, generation.regions, probes)
+
+
+def calibrate_combined(fitted: StepProbes, paper: PaperProbe) -> CombinedProbe:
+    """With the steps, the calibration fold and the budget of the paper's probe."""
+    right, probes = (fitted.folds.outer == CALIBRATION_FOLD) & fitted.folds.labels, []
+    for place, step in enumerate(probe.step for probe in paper.probes):
+        layer, linear = fitted.choices[place][CALIBRATION_FOLD].layer, fitted.probes[place][CALIBRATION_FOLD]
+        weights = linear.signal_weights.tolist(), linear.state_weights.tolist()
+        probes.append(CombinedStepProbe(step, layer, *weights, linear.bias))
+    threshold = calibrated_threshold(expit(fitted.log_odds[: len(probes), right]).min(0), paper.max_lost)
+    return CombinedProbe(paper.model, paper.sampler, paper.form, threshold, paper.max_lost, probes)
 
 
 class ChunkedDenoiser:
@@ -65,7 +213,7 @@ class EarlyExit(Observer):
                 weights, states, width = step.weights, step.weights, architecture.width
             else:
                 weights, states = step.signal_weights + step.state_weights, step.state_weights
-                width = 0 if step.layer is None else len(features.POOLINGS) * architecture.width
+                width = 0 if step.layer is None else len(POOLINGS) * architecture.width
             require(
                 (step.layer or 0) <= architecture.depth and len(states) == width,
                 f"The probe is damaged: its step {step.step} does not fit the layers of {model.path}. Fit it again.",
@@ -77,12 +225,12 @@ class EarlyExit(Observer):
         assert step.network is not None
         probe, free, layers = self.probe, self.free[rows], (step.network.output.states or {}).get("tokens", {})
         if isinstance(probe, PaperProbe):
-            members = features.region_members(free, probe.regions)[:, probe.probes[place].region, None]
-            return features.pooled(members, layers[probe.probes[place].layer][chosen])[:, 0]
-        self.history[rows, place], least_sure = features.read_confidence(self.model, step, chosen, free)
+            members = region_members(free, probe.regions)[:, probe.probes[place].region, None]
+            return pooled(members, layers[probe.probes[place].layer][chosen])[:, 0]
+        self.history[rows, place], least_sure = read_confidence(self.model, step, chosen, free)
         parts = [self.history[rows, : place + 1].flatten(1)]
         if (layer := probe.probes[place].layer) is not None:
-            parts.append(features.pool_states(layers[layer][chosen], free, least_sure).flatten(1))
+            parts.append(pool_states(layers[layer][chosen], free, least_sure).flatten(1))
         return torch.cat(parts, 1)
 
     def _plan(self, number: int) -> None:
@@ -92,7 +240,7 @@ class EarlyExit(Observer):
 
     def begin(self, index: Tensor, free: Tensor) -> None:
         self.free, self.waiting = free, free.new_ones(len(index), len(self.weights))
-        self.history = torch.zeros(*self.waiting.shape, features.SIGNAL_COUNT, device=free.device)
+        self.history = torch.zeros(*self.waiting.shape, SIGNAL_COUNT, device=free.device)
         self._plan(0)
 
     def see(self, step: State) -> Tensor:
@@ -107,6 +255,14 @@ class EarlyExit(Observer):
         self.waiting[hopeless | finished] = False
         self._plan(step.index)
         return hopeless & ~finished
+
+
+def prompt_form(problems: ProblemSet, name: str, model: Model) -> PromptForm:
+    benchmark, chat = problems.benchmark, model.chat is not None
+    if isinstance(benchmark, Puzzles) and model.spec.needs_examples:
+        instruction, shots, room = benchmark.few_shot
+        return PromptForm(name, chat, problems.new_tokens or room, instruction, list(shots))
+    return PromptForm(name, chat, problems.new_tokens, benchmark.instruction, [])
 
 
 def canvases_for(model: Model, probe: SavedProbe, questions: Sequence[str]) -> list[Canvas]:
@@ -149,3 +305,45 @@ def sample_selectively(
         model.warn("The probe was calibrated on too few right answers to give up any sample.")
     sample = pooled_sampling(model, probe.sampler, seed, batch_size)
     return sample(canvases, recorded=recorded, progress=progress, observers=[EarlyExit(probe, model)])
+
+
+def try_exits(model: Model, probes: dict[str, Probe], problems: ProblemSet, repeats: int, seed: int, rows: int) -> dict:
+    """Tries the saved probes on problems that they never saw, beside plain sampling.
+
+    Every way runs in turn, and its shortest time counts. All are pooled, which saves time without any probe.
+    """
+    canvases, first, sampler = problems.canvases(model), next(iter(probes)), probes["paper"].sampler
+    fewer = replace(sampler, steps=int(FEWER_STEPS * sampler.steps))
+    ways: dict[str, Callable[..., list[Sample]]] = {
+        "plain": pooled_sampling(model, sampler, seed, rows),
+        **{
+            name: partial(sample_selectively, model, probe, seed=seed, batch_size=rows)
+            for name, probe in probes.items()
+        },
+        "fewer_steps": pooled_sampling(model, fewer, seed, rows),
+    }
+    written, seconds = {}, dict.fromkeys(ways, np.inf)
+    for name in [*ways] * repeats:
+        start, written[name] = time.perf_counter(), ways[name](canvases)
+        seconds[name] = min(seconds[name], time.perf_counter() - start)
+    found: dict[str, dict[str, Any]] = {}
+    for name, samples in written.items():
+        stopped = np.array([sample.stopped for sample in samples])
+        right = problems.grade([problems.benchmark.answer(model, sample) for sample in samples]) & ~stopped
+        way: dict[str, Any] = {
+            "steps": (fewer if name == "fewer_steps" else sampler).steps,
+            "seconds": seconds[name],
+            "passes": sum(sample.nfe for sample in samples),
+            "correct": int(right.sum()),
+            "stopped": int(stopped.sum()),
+        }
+        found[name] = way
+        plain = found["plain"]
+        way["passes_saved"] = 1 - way["passes"] / plain["passes"]
+        way["correct_lost"] = 1 - way["correct"] / plain["correct"] if plain["correct"] else None
+    headline = {
+        f"{key}_{label}": found[name][key]
+        for label, name in (("plain", "plain"), ("live", first))
+        for key in ("seconds", "passes", "correct")
+    }
+    return {"problems": len(canvases), "stopped": found[first]["stopped"], **headline, "ways": found}

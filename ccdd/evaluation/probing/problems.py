@@ -23,9 +23,8 @@ from ccdd.data.sources.files import TableOptions
 from ccdd.data.sources.reader import file_rows, hub_rows
 from ccdd.evaluation.probing import graders, sandbox
 from ccdd.evaluation.probing.features import Generation, scaled_steps
-from ccdd.evaluation.probing.saved import PromptForm
-from ccdd.evaluation.probing.settings import Match, ProbeOptions, ProbingSettings
 from ccdd.evaluation.puzzles.solving import FewShotExamples, puzzle_answer, puzzle_canvas
+from ccdd.evaluation.settings import Match, ProbeOptions, ProbingSettings
 from ccdd.models.generate import Sample
 from ccdd.models.model import Model
 from ccdd.puzzles.base import Problem
@@ -293,13 +292,6 @@ class ProblemSet:
         if len(items) < len(rows):
             log.warning(f"{len(rows) - len(items)} problems repeat an earlier one, so they are left out.")
         return cls(benchmark, list(items.values()), settings.new_tokens)
-
-    def form(self, name: str, model: Model) -> PromptForm:
-        benchmark, chat = self.benchmark, model.chat is not None
-        if isinstance(benchmark, Puzzles) and model.spec.needs_examples:
-            instruction, shots, room = benchmark.few_shot
-            return PromptForm(name, chat, self.new_tokens or room, instruction, list(shots))
-        return PromptForm(name, chat, self.new_tokens, benchmark.instruction, [])
 
     def part(self, start: int, end: int | None) -> "ProblemSet":
         return ProblemSet(self.benchmark, self.items[start:end], self.new_tokens)

@@ -1,10 +1,10 @@
 """`task=probe`: at which step and layer the hidden states tell whether the answer will be right."""
 
 import logging
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -14,64 +14,47 @@ from ccdd.common.locks import file_lock
 from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint
 from ccdd.evaluation.job import Job, Run
+from ccdd.evaluation.plots import draw, panels, plain, save
 from ccdd.evaluation.probing import combined, controls, graders
 from ccdd.evaluation.probing.combined import Readings, StepProbes
 from ccdd.evaluation.probing.controls import best_of_seeds, simulate
 from ccdd.evaluation.probing.features import CONFIDENCE, FORMAT, POOLED, SIGNALS, Features, Generation, collect
-from ccdd.evaluation.probing.live import pooled_sampling, sample_selectively
+from ccdd.evaluation.probing.live import (
+    Probe,
+    calibrate_combined,
+    fit_saved,
+    prompt_form,
+    try_exits,
+)
 from ccdd.evaluation.probing.probes import OUTER, Grid, Prober, cells_of, shortage
 from ccdd.evaluation.probing.problems import ProblemSet, plan_generation
-from ccdd.evaluation.probing.report import report
-from ccdd.evaluation.probing.saved import Probe, calibrate_combined, fit_saved
 from ccdd.evaluation.puzzles.task import puzzle_source, unseen
 from ccdd.evaluation.settings import ProbeTaskSettings
+from ccdd.evaluation.tables import Table, print_table, tabulate, write_page
 from ccdd.formats.checkpoint import locate
 from ccdd.formats.loading import open_model
-from ccdd.models.generate import Sample
 from ccdd.models.model import Model
 
 log = logging.getLogger(__name__)
-FEWER_STEPS = 0.75  # of the steps: the other way to save passes, which needs no probe
-
-
-def try_exits(job: Job, model: Model, probes: dict[str, Probe], problems: ProblemSet, repeats: int) -> Run:
-    """Tries the saved probes on problems that they never saw, beside plain sampling.
-
-    Every way runs in turn, and its shortest time counts. All are pooled, which saves time without any probe.
-    """
-    canvases, first, sampler = problems.canvases(model), next(iter(probes)), probes["paper"].sampler
-    fewer = replace(sampler, steps=int(FEWER_STEPS * sampler.steps))
-    drawing: Run = {"seed": job.seed, "batch_size": job.batch_size}
-    ways: dict[str, Callable[..., list[Sample]]] = {
-        "plain": pooled_sampling(model, sampler, **drawing),
-        **{name: partial(sample_selectively, model, probe, **drawing) for name, probe in probes.items()},
-        "fewer_steps": pooled_sampling(model, fewer, **drawing),
-    }
-    written, seconds = {}, dict.fromkeys(ways, np.inf)
-    for name in [*ways] * repeats:
-        start, written[name] = time.perf_counter(), ways[name](canvases)
-        seconds[name] = min(seconds[name], time.perf_counter() - start)
-    found: dict[str, dict[str, Any]] = {}
-    for name, samples in written.items():
-        stopped = np.array([sample.stopped for sample in samples])
-        right = problems.grade([problems.benchmark.answer(model, sample) for sample in samples]) & ~stopped
-        way: dict[str, Any] = {
-            "steps": (fewer if name == "fewer_steps" else sampler).steps,
-            "seconds": seconds[name],
-            "passes": sum(sample.nfe for sample in samples),
-            "correct": int(right.sum()),
-            "stopped": int(stopped.sum()),
-        }
-        found[name] = way
-        plain = found["plain"]
-        way["passes_saved"] = 1 - way["passes"] / plain["passes"]
-        way["correct_lost"] = 1 - way["correct"] / plain["correct"] if plain["correct"] else None
-    headline = {
-        f"{key}_{label}": found[name][key]
-        for label, name in (("plain", "plain"), ("live", first))
-        for key in ("seconds", "passes", "correct")
-    }
-    return {"problems": len(canvases), "stopped": found[first]["stopped"], **headline, "ways": found}
+STREAMS = {"tokens": "hidden states", "latents": "latent stream", "latent": "the latent"}
+CONTROLS = {
+    "output_length": "predicting a long answer instead",
+    "length_matched": "right and wrong answers of like length",
+    "prompt_length_matched": "right and wrong answers with prompts of like length",
+    "shallow": "the finished text's length and markers",
+    "letter": "the chosen letter alone",
+    "entropy_regression": "entropy and largest probability, by region",
+    "entropy": "the masks' mean entropy",
+    "max_probability": "the masks' mean largest probability",
+    "regions_1": "the regions averaged into one",
+    "regions_2": "two regions, side by side",
+    "regions_4": "four regions, side by side",
+    "ar_diffusion_labels": "an AR model's last prompt token, for this model's success",
+    "ar_own_labels": "the same, for its own success",
+}
+AUCS = ("auc_nested", "auc_shuffled", "auc_best", "auc_shuffled_best")
+SELECTIVE = ("saved_on_failures:.1%", "saved_on_any_exit:.1%", "skipped:.1%", "correct_lost:.1%", "accuracy:.1%")
+LIVE = ("steps", "stopped", "passes", "correct", "passes_saved:.1%", "correct_lost:.1%", "seconds:.2f")
 
 
 def _problem_sets(job: Job, settings: ProbeTaskSettings, model: Model) -> tuple[ProblemSet, ProblemSet]:
@@ -170,7 +153,7 @@ class _Study:
     def _exits(self, grid: Grid, fitted: dict[str, StepProbes], stem: str) -> Run:
         """The first probe is the one that `sample.py` finds in the folder."""
         settings, model = self.settings, self.model
-        form = self.problem_set.form(settings.benchmark_name, model)
+        form = prompt_form(self.problem_set, settings.benchmark_name, model)
         paper = fit_saved(grid, self.generation, settings.max_lost, model.weights_key, form)
         if paper is None or model.spec.method.exact:
             return {}
@@ -182,7 +165,9 @@ class _Study:
             files[name] = {"file": str(path), "threshold": probe.threshold, "max_lost": probe.max_lost}
         found: Run = {"probe": next(iter(files.values())), "probes": files}
         if self.timing_set.items:
-            found["live"] = try_exits(self.job, model, probes, self.timing_set, settings.repeats)
+            found["live"] = try_exits(
+                model, probes, self.timing_set, settings.repeats, self.job.seed, self.job.batch_size
+            )
         return found
 
     def run(self, probe_stem: str) -> Run:
@@ -202,7 +187,7 @@ class _Study:
             log.warning(f"No AUC for {self.model.path}: {reason} Use more problems, or harder or easier ones.")
             return run | {"skipped": reason}
         streams, prober = self.features.streams, Prober(settings.components, settings.jobs or -1, progress=True)
-        probed = [name for name in streams if name not in (CONFIDENCE, SIGNALS, POOLED)]
+        probed = [name for name in STREAMS if name in streams]
         grids = {name: Grid.fit(streams[name], labels, prober, settings.shuffles, self.job.seed) for name in probed}
         run["streams"] = {name: grid.summary(generation.steps) for name, grid in grids.items()}
         grid, fitted = grids["tokens"], {}
@@ -236,6 +221,89 @@ def _ar_controls(job: Job, model: Model, prober: Prober, studied: list[tuple[Run
         cells = cells_of(features.streams["tokens"])
         run.setdefault("controls", {})["ar_diffusion_labels"] = controls.probe_figures(cells, labels, prober)
         run["controls"]["ar_own_labels"] = controls.probe_figures(cells, own, prober) | {"accuracy": float(own.mean())}
+
+
+def _named(key: str, parts: dict[str, Run], **common: str) -> list[Run]:
+    return [common | {key: name} | figures for name, figures in parts.items()]
+
+
+def _tables(run: Run) -> Iterator[Table]:
+    title = f"{run['checkpoint']}: {run['problems']} problems of {run['benchmark']}"
+    yield tabulate(title, [run], "accuracy:.1%", "accuracy_their_grader:.1%", "unreadable", "grader_version", "skipped")
+    if "streams" in run:
+        streams = run["streams"].items()
+        rows = [row for name, own in streams for row in _named("step", {"any": own} | own["by_step"], stream=name)]
+        yield tabulate("The paper's probe, with 95% intervals", rows, "stream", "step", *AUCS, "layer")
+        signals = {"probe": run["selective"], **run.get("selective_baselines", {})}
+        rows = [row for name, own in signals.items() for row in _named("threshold", own, signal=name)]
+        title = f"Selective generation, simulated. Always guessing the majority is {run['majority']:.1%} accurate"
+        yield tabulate(title, rows, "signal", "threshold", *SELECTIVE)
+    if "combined" in run:
+        rows = _named("step", {"any": run["combined"]} | run["combined"]["by_step"])
+        title = "What hidden states add to confidence: nested AUCs, with 95% intervals"
+        yield tabulate(title, rows, "step", "auc_confidence", "auc_combined", "auc_gain:+.3f")
+    if "controls" in run:
+        rows = [
+            row | {"probes": row.get("skipped", CONTROLS[row["control"]])} for row in _named("control", run["controls"])
+        ]
+        yield tabulate("Controls", rows, "control", "auc", "auc_best", "examples", "probes")
+    if "best_of" in run:
+        shares = (f"{key}:.1%" for key in ("accuracy_mean", "accuracy_picked", "accuracy_oracle", "gain_stderr"))
+        yield tabulate("The probe's pick among seeds", [run["best_of"]], "seeds", "step", *shares, "skipped")
+    if "live" in run:
+        title = (
+            f"Live exit on {run['live']['problems']} other problems, calibrated to lose {run['probe']['max_lost']:.1%}"
+        )
+        yield tabulate(title, _named("way", run["live"]["ways"]), "way", *LIVE)
+
+
+def _heatmap(panel: Any, run: Run, name: str, top: float) -> None:
+    """Each cell is its best region's AUC."""
+    aucs, steps = np.max(run["streams"][name]["auc"], axis=2).T, run["captured"]
+    image = panel.imshow(aucs, origin="lower", aspect="auto", vmin=0.5, vmax=top, cmap="viridis")
+    panel.scatter(range(len(steps)), aucs.argmax(0), marker="*", s=110, color="white", edgecolor="black")
+    panel.set_xticks(range(len(steps)), steps)
+    layers = range(0, len(aucs), 1 + len(aucs) // 14)
+    panel.set_yticks(layers, ["noisy", "predicted"] if name == "latent" else layers)
+    title = f"{plain(run['checkpoint'][-28:])}: {STREAMS[name]}"
+    panel.set(title=title, xlabel="step", ylabel="" if name == "latent" else "layer")
+    panel.grid(False)
+    panel.figure.colorbar(image, ax=panel, label="AUC")
+
+
+def _by_step(panel: Any, run: Run) -> None:
+    places = range(len(run["captured"]))
+    for name, stream in run["streams"].items():
+        draw(panel, places, list(stream["by_step"].values()), "auc_nested", label=STREAMS[name])
+    for key, label, color in (("auc_combined", "combined", "black"), ("auc_confidence", "confidence alone", "orchid")):
+        if steps := list(run.get("combined", {}).get("by_step", {}).values()):
+            draw(panel, places, steps, key, marker="s", color=color, label=label)
+    if entropy := run.get("controls", {}).get("entropy_regression"):
+        panel.plot(places, list(entropy["by_step"].values()), ".-", color="black", label="entropy baseline")
+    if run["auc_shuffled"] is not None:
+        shuffled = [step["auc_shuffled"] for step in run["streams"]["tokens"]["by_step"].values()]
+        panel.plot(places, shuffled, "--", color="grey", label="shuffled labels")
+    panel.axhline(0.5, color="black", linestyle=":", linewidth=1)
+    panel.set_xticks(places, run["captured"])
+    panel.set(xlabel=f"step, of {run['sampler']['steps']}", ylabel="nested AUC, with its 95% interval", ylim=(None, 1))
+
+
+def report(runs: list[Run], job: Job) -> None:
+    tables = [table for run in runs for table in _tables(run)]
+    probed, pictures = [run for run in runs if "streams" in run], []
+    for table in tables:
+        print_table(*table)
+    if probed:
+        columns = 1 + max(len(run["streams"]) for run in probed)
+        top = max(0.65, *(np.max(stream["auc"]) for run in probed for stream in run["streams"].values()))
+        figure, axes = panels(columns * len(probed), columns, (4.4, 3.6))
+        for row, run in enumerate(probed):
+            _by_step(axes[row * columns], run)
+            for name, panel in zip_longest(run["streams"], axes[row * columns + 1 : (row + 1) * columns]):
+                _heatmap(panel, run, name, top) if name else panel.set_visible(False)
+        save(figure, path := job.new_file("probe.png"), shared_legend=False)
+        pictures.append(path)
+    write_page(job.new_file("report.html"), "Probing report", pictures, tables)
 
 
 @register("task", "probe")
