@@ -67,7 +67,6 @@ def evaluate(job: Job, settings: LayersSettings) -> list[Run]:
     panel.margins(0.2)
     panel.set(xlabel="latent loss (squared error a dimension)", ylabel="token loss (nats a masked token)")
     save(figure, job.new_file("layers.png"))
-    show(
-        "Held-out losses, averaged over noise levels", runs, "checkpoint", "layer", "token_loss:.4f", "latent_loss:.4f"
-    )
+    columns = ("checkpoint", "layer", "token_loss:.4f", "latent_loss:.4f")
+    show("Held-out losses, averaged over noise levels", runs, *columns)
     return runs

@@ -18,7 +18,7 @@ from ccdd.encoders.base import Encoder, restore_encoder
 from ccdd.evaluation.comparison.groups import labels_of
 from ccdd.evaluation.corpora import find_corpus, write_zero_shot
 from ccdd.evaluation.job import Job, Run
-from ccdd.evaluation.plots import LIKELIHOODS, chart, log_axis, save
+from ccdd.evaluation.plots import LIKELIHOODS, chart, grouped, log_axis, save
 from ccdd.evaluation.quality import Interval, exponential, student
 from ccdd.evaluation.settings import PerplexitySettings, axis
 from ccdd.evaluation.tables import print_table, with_error
@@ -142,10 +142,8 @@ def _report(runs: list[Run], p_r: float) -> None:
 
 def _as_milestones(job: Job, runs: list[Run]) -> list[Run]:
     """In the order of their steps. The checkpoints of one training run get one name and one label."""
-    folders = [Path(location.name).absolute().parent for location in job.checkpoints.values()]
-    names = [
-        str(own.parent) if own.name == FOLDER else name for name, own in zip(job.checkpoints, folders, strict=True)
-    ]
+    folders = {name: Path(location.name).absolute().parent for name, location in job.checkpoints.items()}
+    names = [str(folder.parent) if folder.name == FOLDER else name for name, folder in folders.items()]
     firsts = {name: runs[names.index(name)] for name in names}
     settings = [flatten(job.provenance(run["checkpoint"]).config) for run in firsts.values()]
     labels = [run["label"] for run in firsts.values()] if job.labels else labels_of(settings, list(firsts))
@@ -157,7 +155,7 @@ def _as_milestones(job: Job, runs: list[Run]) -> list[Run]:
 def _plot(job: Job, runs: list[Run]) -> None:
     """A curve for each run if any is there at several steps, and otherwise the checkpoints side by side."""
     points, looks = _as_milestones(job, runs), Run(xlabel="optimizer step")
-    if len({(point["checkpoint"], point["x"]) for point in points}) == len({point["checkpoint"] for point in points}):
+    if len(grouped(points, "{checkpoint} {x}")) == len(grouped(points, "{checkpoint}")):
         points, looks = [run | {"x": place} for place, run in enumerate(runs)], {"xticks": [], "xmargin": 0.2}
     rows = [
         point | {"y": name, "title": title}

@@ -95,9 +95,8 @@ def chart(
         for line in grouped(own, f"{{checkpoint}} {colour} {dash}").values():
             across, up, hue, kind = (template.format_map(line[0]) for template in (x, y, colour, dash))
             style = {"color": f"C{[*colours].index(hue)}", "linestyle": DASHES[[*dashes].index(kind) % len(DASHES)]}
-            draw(
-                panel, [row[across] for row in line], line, up, label=plain(f"{hue}, {kind}" if dash else hue), **style
-            )
+            label = plain(f"{hue}, {kind}" if dash else hue)
+            draw(panel, [row[across] for row in line], line, up, label=label, **style)
             if len(line) == 1 and line[0].get(up) is not None:  # a level, to read the others against
                 panel.axhline(line[0][up], color=style["color"], linestyle=":", linewidth=1)
         panel.set(title=plain(name), **looks)

@@ -203,7 +203,6 @@ def evaluate(job: Job, settings: RepliesSettings) -> list[Run]:
     title = f"The replies of {runs[0]['data']['source']}: nats a token ± standard error"
     show(title, runs, "checkpoint", "replies", "nll_bound", "nll_given_length", "bits_per_byte")
     title = "Generated replies, with a 95% interval. One that is cut off never matches"
-    show(
-        title, [run for run in runs if run["generated"]], "checkpoint", "generated", "cut_off", "exact_match", *OVERLAP
-    )
+    generated = [run for run in runs if run["generated"]]
+    show(title, generated, "checkpoint", "generated", "cut_off", "exact_match", *OVERLAP)
     return runs

@@ -34,6 +34,7 @@ PRIOR_TOKENS = 20  # of the background, with which the examples' counts are smoo
 SHIFT_GUIDANCE = 1.25
 BACKGROUND_TEXTS = 512
 FIGURES = ("on_topic:.2f", "variety", "repetition", "copied", "gen_ppl:.0f")
+AXES: Run = {"xlabel": "variety", "ylabel": "share on topic"}
 
 
 class Examples(NamedTuple):
@@ -229,11 +230,8 @@ def _report(runs: list[Run], counts: list[int], job: Job) -> None:
         for cell in run["cells"]
         if (cell["way"], cell["examples"]) in ((way, count), ("unsteered", 0))
     ]
-    axes: Run = {"xlabel": "variety", "ylabel": "share on topic"}
-    save(
-        chart(points, "variety", "on_topic", "examples: {examples}", "{way}", "{label}", **axes),
-        job.new_file("steering.png"),
-    )
+    figure = chart(points, "variety", "on_topic", "examples: {examples}", "{way}", "{label}", **AXES)
+    save(figure, job.new_file("steering.png"))
 
 
 @register("task", "steering")

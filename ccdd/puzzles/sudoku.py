@@ -89,9 +89,7 @@ class Board:
         return blank
 
 
-@cache
-def _board(size: int) -> Board:
-    return Board(size)
+_board = cache(Board)
 
 
 @register("puzzle", "sudoku")

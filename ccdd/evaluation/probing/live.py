@@ -22,16 +22,9 @@ from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.options import validated
 from ccdd.common.storage import write_text
 from ccdd.diffusion.denoiser import Denoised, Denoiser, Inputs
+from ccdd.evaluation.probing import features
 from ccdd.evaluation.probing.combined import StepProbes
-from ccdd.evaluation.probing.features import (
-    POOLINGS,
-    SIGNAL_COUNT,
-    Generation,
-    pool_states,
-    pooled,
-    read_confidence,
-    region_members,
-)
+from ccdd.evaluation.probing.features import SIGNAL_COUNT, Generation
 from ccdd.evaluation.probing.probes import Grid
 from ccdd.evaluation.probing.problems import TABULAR, Item, ProblemSet, Puzzles, UserFile
 from ccdd.evaluation.puzzles.solving import FewShotExamples, puzzle_canvas
@@ -213,7 +206,7 @@ class EarlyExit(Observer):
                 weights, states, width = step.weights, step.weights, architecture.width
             else:
                 weights, states = step.signal_weights + step.state_weights, step.state_weights
-                width = 0 if step.layer is None else len(POOLINGS) * architecture.width
+                width = 0 if step.layer is None else len(features.POOLINGS) * architecture.width
             require(
                 (step.layer or 0) <= architecture.depth and len(states) == width,
                 f"The probe is damaged: its step {step.step} does not fit the layers of {model.path}. Fit it again.",
@@ -225,12 +218,12 @@ class EarlyExit(Observer):
         assert step.network is not None
         probe, free, layers = self.probe, self.free[rows], (step.network.output.states or {}).get("tokens", {})
         if isinstance(probe, PaperProbe):
-            members = region_members(free, probe.regions)[:, probe.probes[place].region, None]
-            return pooled(members, layers[probe.probes[place].layer][chosen])[:, 0]
-        self.history[rows, place], least_sure = read_confidence(self.model, step, chosen, free)
+            members = features.region_members(free, probe.regions)[:, probe.probes[place].region, None]
+            return features.pooled(members, layers[probe.probes[place].layer][chosen])[:, 0]
+        self.history[rows, place], least_sure = features.read_confidence(self.model, step, chosen, free)
         parts = [self.history[rows, : place + 1].flatten(1)]
         if (layer := probe.probes[place].layer) is not None:
-            parts.append(pool_states(layers[layer][chosen], free, least_sure).flatten(1))
+            parts.append(features.pool_states(layers[layer][chosen], free, least_sure).flatten(1))
         return torch.cat(parts, 1)
 
     def _plan(self, number: int) -> None:
@@ -314,14 +307,9 @@ def try_exits(model: Model, probes: dict[str, Probe], problems: ProblemSet, repe
     """
     canvases, first, sampler = problems.canvases(model), next(iter(probes)), probes["paper"].sampler
     fewer = replace(sampler, steps=int(FEWER_STEPS * sampler.steps))
-    ways: dict[str, Callable[..., list[Sample]]] = {
-        "plain": pooled_sampling(model, sampler, seed, rows),
-        **{
-            name: partial(sample_selectively, model, probe, seed=seed, batch_size=rows)
-            for name, probe in probes.items()
-        },
-        "fewer_steps": pooled_sampling(model, fewer, seed, rows),
-    }
+    exits = {name: partial(sample_selectively, model, one, seed=seed, batch_size=rows) for name, one in probes.items()}
+    plain, shorter = (pooled_sampling(model, own, seed, rows) for own in (sampler, fewer))
+    ways: dict[str, Callable[..., list[Sample]]] = {"plain": plain, **exits, "fewer_steps": shorter}
     written, seconds = {}, dict.fromkeys(ways, np.inf)
     for name in [*ways] * repeats:
         start, written[name] = time.perf_counter(), ways[name](canvases)
@@ -330,17 +318,16 @@ def try_exits(model: Model, probes: dict[str, Probe], problems: ProblemSet, repe
     for name, samples in written.items():
         stopped = np.array([sample.stopped for sample in samples])
         right = problems.grade([problems.benchmark.answer(model, sample) for sample in samples]) & ~stopped
-        way: dict[str, Any] = {
+        way = found[name] = {
             "steps": (fewer if name == "fewer_steps" else sampler).steps,
             "seconds": seconds[name],
             "passes": sum(sample.nfe for sample in samples),
             "correct": int(right.sum()),
             "stopped": int(stopped.sum()),
         }
-        found[name] = way
-        plain = found["plain"]
-        way["passes_saved"] = 1 - way["passes"] / plain["passes"]
-        way["correct_lost"] = 1 - way["correct"] / plain["correct"] if plain["correct"] else None
+        base = found["plain"]
+        way["passes_saved"] = 1 - way["passes"] / base["passes"]
+        way["correct_lost"] = 1 - way["correct"] / base["correct"] if base["correct"] else None
     headline = {
         f"{key}_{label}": found[name][key]
         for label, name in (("plain", "plain"), ("live", first))

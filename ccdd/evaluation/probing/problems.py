@@ -247,10 +247,10 @@ class UserFile(Tabular):
 TABULAR: dict[str, type[Tabular]] = {"json": JsonSchema, "gsm8k": GSM8K, "mbpp": MBPP, "arc": ARC}
 
 
-def plan_generation(settings: ProbingSettings, sampler: Sampler, seed: int) -> Generation:
+def plan_generation(settings: ProbingSettings, sampler: Sampler, seed: int, combined: bool = False) -> Generation:
     steps = scaled_steps(sampler.steps) if settings.capture is None else sorted(set(settings.capture))
     settings.require_capture_within(sampler.steps)
-    return Generation(sampler, seed, tuple(steps), settings.regions)
+    return Generation(sampler, seed, tuple(steps), settings.regions, combined)
 
 
 class Puzzles(Benchmark):

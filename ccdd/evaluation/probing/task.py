@@ -19,13 +19,7 @@ from ccdd.evaluation.probing import combined, controls, graders
 from ccdd.evaluation.probing.combined import Readings, StepProbes
 from ccdd.evaluation.probing.controls import best_of_seeds, simulate
 from ccdd.evaluation.probing.features import CONFIDENCE, FORMAT, POOLED, SIGNALS, Features, Generation, collect
-from ccdd.evaluation.probing.live import (
-    Probe,
-    calibrate_combined,
-    fit_saved,
-    prompt_form,
-    try_exits,
-)
+from ccdd.evaluation.probing.live import Probe, calibrate_combined, fit_saved, prompt_form, try_exits
 from ccdd.evaluation.probing.probes import OUTER, Grid, Prober, cells_of, shortage
 from ccdd.evaluation.probing.problems import ProblemSet, plan_generation
 from ccdd.evaluation.puzzles.task import puzzle_source, unseen
@@ -92,8 +86,7 @@ class _Study:
         model.spec.method.require_probeable(model.path)
         self.job, self.settings, self.model = job, settings, model
         self.problem_set, self.timing_set = _problem_sets(job, settings, model)
-        generation = plan_generation(settings, model.sampler(**settings.sampler), job.seed)
-        self.generation = replace(generation, combined=settings.combined)
+        self.generation = plan_generation(settings, model.sampler(**settings.sampler), job.seed, settings.combined)
         self.features, self.labels, self.folder = _answers(job, model, self.problem_set, self.generation)
 
     def _grading(self) -> Run:
@@ -242,19 +235,15 @@ def _tables(run: Run) -> Iterator[Table]:
         rows = _named("step", {"any": run["combined"]} | run["combined"]["by_step"])
         title = "What hidden states add to confidence: nested AUCs, with 95% intervals"
         yield tabulate(title, rows, "step", "auc_confidence", "auc_combined", "auc_gain:+.3f")
-    if "controls" in run:
-        rows = [
-            row | {"probes": row.get("skipped", CONTROLS[row["control"]])} for row in _named("control", run["controls"])
-        ]
+    if rows := _named("control", run.get("controls", {})):
+        rows = [row | {"probes": row.get("skipped", CONTROLS[row["control"]])} for row in rows]
         yield tabulate("Controls", rows, "control", "auc", "auc_best", "examples", "probes")
     if "best_of" in run:
         shares = (f"{key}:.1%" for key in ("accuracy_mean", "accuracy_picked", "accuracy_oracle", "gain_stderr"))
         yield tabulate("The probe's pick among seeds", [run["best_of"]], "seeds", "step", *shares, "skipped")
-    if "live" in run:
-        title = (
-            f"Live exit on {run['live']['problems']} other problems, calibrated to lose {run['probe']['max_lost']:.1%}"
-        )
-        yield tabulate(title, _named("way", run["live"]["ways"]), "way", *LIVE)
+    if live := run.get("live"):
+        title = f"Live exit on {live['problems']} other problems, calibrated to lose {run['probe']['max_lost']:.1%}"
+        yield tabulate(title, _named("way", live["ways"]), "way", *LIVE)
 
 
 def _heatmap(panel: Any, run: Run, name: str, top: float) -> None:

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 Graded = dict[int, list[Row]]  # the lines of predictions.jsonl, by the number of steps
 Samplers = dict[int, Sampler]  # likewise
 SCORES = ("nfe", "accuracy", "accuracy_ci", "accuracy_their_grader", "change", "change_ci")
+COLUMNS = ("checkpoint", "model", "steps", "nfe:.1f", "accuracy:.1%", "accuracy_their_grader:.1%", "problems")
 
 
 def puzzle_source(job: Job, model: Model, fix: str = "") -> PuzzleSource:
@@ -138,9 +139,8 @@ def _points(runs: Sequence[Run]) -> list[Row]:
 
 def _plot(job: Job, points: list[Row], suffix: str, ylabel: str) -> None:
     looks: Row = {"xlabel": "network passes for each problem", "ylabel": ylabel, "ylim": SHARES}
-    figures = {
-        "puzzles": chart([point for point in points if point["ablation"] == "whole"], "nfe", "accuracy", **looks)
-    }
+    whole = [point for point in points if point["ablation"] == "whole"]
+    figures = {"puzzles": chart(whole, "nfe", "accuracy", **looks)}
     if ablated := [point for point in points if point.get("ablations")]:
         figures["ablations"] = chart(ablated, "nfe", "accuracy", "{label}", "{ablation}", **looks)
     for name, figure in figures.items():
@@ -151,9 +151,7 @@ def _plot(job: Job, points: list[Row], suffix: str, ylabel: str) -> None:
 
 def plot_seeds(job: Job, runs: Sequence[Run], groups: Sequence[Row]) -> None:
     """A curve for each of a comparison's `groups`, if any has several seeds."""
-    names = {
-        one["checkpoint"]: f"{group['name']} (n = {len(group['runs'])})" for group in groups for one in group["runs"]
-    }
+    names = {one["checkpoint"]: f"{own['name']} (n = {len(own['runs'])})" for own in groups for one in own["runs"]}
     points = _points([run | {"label": names[run["checkpoint"]]} for run in runs if run["checkpoint"] in names])
     means = [
         seeds[0] | entries(**{key: ratio([seed[key] for seed in seeds]) for key in ("accuracy", "nfe")})
@@ -167,12 +165,9 @@ def plot_seeds(job: Job, runs: Sequence[Run], groups: Sequence[Row]) -> None:
 def evaluate(job: Job, settings: PuzzlesSettings) -> list[Run]:
     runs = [entry | _measure(job, model, settings) for model, entry in job.models()]
     points = _points(job.labelled(runs))
-    whole, ablated = ([point for point in points if ("change" in point) == side] for side in (False, True))
     title = "Accuracy by the rules with its 95% interval, and by the grader of HKUNLP/diffusion-vs-ar"
-    show(
-        title, whole, "checkpoint", "model", "steps", "nfe:.1f", "accuracy:.1%", "accuracy_their_grader:.1%", "problems"
-    )
-    title = "Ablations. A change is in points, paired over the problems"
+    show(title, [point for point in points if "change" not in point], *COLUMNS)
+    title, ablated = "Ablations. A change is in points, paired over the problems", [p for p in points if "change" in p]
     show(title, ablated, "checkpoint", "ablation", "steps", "accuracy:.1%", "change:+.1%")
     _plot(job, points, "", "accuracy, with its 95% interval")
     return runs
