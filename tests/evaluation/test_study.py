@@ -196,7 +196,7 @@ def test_a_legend_covers_no_panel_and_figures_that_do_not_exist_are_gaps(shared,
 
 def test_a_long_path_is_shortened_to_what_tells_the_runs_apart(capsys):
     paths = [f"/data/projects/ladder/{run}/checkpoints/last.ckpt" for run in ("mdlm", "mdit", "mdlm")]
-    print_table("Runs", ["run", "steps"], [[path, str(steps)] for steps, path in enumerate(paths)])
+    print_table("Runs", ["checkpoint", "steps"], [[path, str(steps)] for steps, path in enumerate(paths)])
     assert capsys.readouterr().out.split()[-6:] == ["…/mdlm/…", "0", "…/mdit/…", "1", "…/mdlm/…", "2"]
     assert short_paths(["/data/projects/ladder/runs/small/"]) == ["…/small"]
     for kept in (["runs/a", "runs/b"], ["/data/projects/ladder/runs/a/b", "/data/projects/ladder/runs/b/a"]):
