@@ -98,7 +98,7 @@ def measure(
         elif not first:
             first[split.key] = sums
     run |= likelihoods.finish() | {"rows": len(batches.rows)} | ({"no_bits_per_byte": reason} if reason else {})
-    for name in LIKELIHOODS.keys() & likelihoods.metrics:
+    for name in (name for name in LIKELIHOODS if name in likelihoods.metrics):
         figures = run[name], run[f"{name}_stderr"], min(run["rows"], GROUPS)
         run[f"{name}_ci"] = _interval(*figures) if name.startswith("ppl") else student(*figures).interval
     if counts := {str(count): count for count in passes}:

@@ -94,8 +94,8 @@ def chart(
     for (name, own), panel in zip(titles.items(), axes, strict=True):
         for line in grouped(own, f"{{checkpoint}} {colour} {dash}").values():
             across, up, hue, kind = (template.format_map(line[0]) for template in (x, y, colour, dash))
-            style = {"color": f"C{[*colours].index(hue)}", "linestyle": DASHES[[*dashes].index(kind) % len(DASHES)]}
-            label = plain(f"{hue}, {kind}" if dash else hue)
+            number, label = [*colours].index(hue), plain(f"{hue}, {kind}" if dash else hue)
+            style = {"color": f"C{number}", "marker": "osD^"[number // 10 % 4], "ls": DASHES[[*dashes].index(kind) % 4]}
             draw(panel, [row[across] for row in line], line, up, label=label, **style)
             if len(line) == 1 and line[0].get(up) is not None:  # a level, to read the others against
                 panel.axhline(line[0][up], color=style["color"], linestyle=":", linewidth=1)

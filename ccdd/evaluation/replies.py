@@ -31,7 +31,6 @@ from ccdd.sampling.canvas import Canvas, Given
 log = logging.getLogger(__name__)
 LAYOUTS = ("chat", "pairs")
 ROUGE = ("rouge1", "rouge2", "rougeL")  # not rougeLsum, which downloads a sentence splitter
-OVERLAP = ("bleu", "chrf", *ROUGE)
 UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff]")  # Thai, Lao, Japanese and Chinese: a word each
 
 
@@ -204,5 +203,5 @@ def evaluate(job: Job, settings: RepliesSettings) -> list[Run]:
     show(title, runs, "checkpoint", "replies", "nll_bound", "nll_given_length", "bits_per_byte")
     title = "Generated replies, with a 95% interval. One that is cut off never matches"
     generated = [run for run in runs if run["generated"]]
-    show(title, generated, "checkpoint", "generated", "cut_off", "exact_match", *OVERLAP)
+    show(title, generated, "checkpoint", "generated", "cut_off", "exact_match", "bleu", "chrf", *ROUGE)
     return runs

@@ -13,12 +13,10 @@ from ccdd.commands.config import read_settings
 from ccdd.common.history import read_history
 from ccdd.common.options import validated
 from ccdd.data.synthetic.few_shot import CATEGORIES
-from ccdd.evaluation.comparison.report import figures_of
-from ccdd.evaluation.icl import task as study
+from ccdd.evaluation.icl import task as icl
 from ccdd.evaluation.icl.data import SHAPES, DataSets, abstract_tasks, coordinate_task
 from ccdd.evaluation.icl.experiments import deviation_ratio
 from ccdd.evaluation.icl.prompts import Condition, Example, build_prompt, greedy_tokens, is_one_token
-from ccdd.evaluation.icl.task import _caution
 from ccdd.evaluation.settings import IclTaskSettings
 from tests.support.runs import assert_same_state, evaluate, refusal, train
 
@@ -44,9 +42,9 @@ def scripted(llada, monkeypatch, experiment, script):
         left, right = (re.findall(r"Text: '(.*)'\nLabel:\[(\w+)\]", text) for text in (before, after))
         return tokenizer.encode(script(left, re.findall(r"Text: '(.*)'", before)[-1], right))[0]
 
-    monkeypatch.setattr(study, "greedy_tokens", lambda _, prompts, __: [answer(prompt) for prompt in prompts])
+    monkeypatch.setattr(icl, "greedy_tokens", lambda _, prompts, __: [answer(prompt) for prompt in prompts])
     chosen = settings(f"task.experiments=[{experiment}]")
-    return study.Study(model, chosen, DataSets(chosen, 0), fit=False).run(8)[0][experiment]
+    return icl.Study(model, chosen, DataSets(chosen, 0), fit=False).run(8)[0][experiment]
 
 
 def proportional(before, question, after, turn=Counter()):  # noqa: B006
@@ -70,7 +68,7 @@ def test_the_ddr_of_scripted_models(llada, monkeypatch, script, ddr, outside):
 
 def test_one_fixed_answer_is_not_called_unbiased(llada, monkeypatch):
     found = scripted(llada, monkeypatch, "direction", lambda *_: "A")
-    assert found["commonest"] == 1 and "says little" in _caution(found)
+    assert found["commonest"] == 1 and "says little" in icl._caution(found)
 
 
 def test_the_ddr_separates_deviations_before_it_adds_them():
@@ -148,19 +146,19 @@ def test_batches_and_the_shared_prefix_change_no_answer(request, tmp_path, famil
 
 def test_several_models_share_the_plots_and_a_second_run_resumes(modernbert, llama, tmp_path, monkeypatch):
     options = (*SMALL, "task.limit=2", "task.examples=4", "task.points=2", "task.shots=[0,2]", "task.datasets=[words]")
-    masked, causal = evaluate(f"[{modernbert},{llama}]", tmp_path, *options)["runs"]
+    results = evaluate(f"[{modernbert},{llama}]", tmp_path, *options)
+    masked, causal = results["runs"]
     assert len(masked["abstract"]["rows"]) == 15 * 2 and "ddr" in masked["direction"]
     assert list(causal["direction"]) == ["refused"] and {row["question"] for row in causal["position"]["rows"]} == {
         "right"
     }
     assert {path.stem for path in tmp_path.glob("*.png")} == {"shots", "abstract", "flip", "position", "direction"}
-    found = figures_of("icl", [masked, causal])
-    assert (
-        found[1]["flip/recency_gap"] == causal["flip"]["recency_gap"] and "direction/ddr" in found[0].keys() - found[1]
-    )
+    found = {(row["figure"], row["group"]): row["mean"] for row in results["comparison"]["figures"]}
+    assert found["flip/recency_gap", str(llama)] == causal["flip"]["recency_gap"]
+    assert ("direction/outside", str(modernbert)) in found and ("direction/outside", str(llama)) not in found
     lines = [json.loads(line) for line in (tmp_path / "predictions.jsonl").read_text().splitlines()]
     assert sum(line["experiment"] == "flip" for line in lines) == 2 * 3 * 3 * 2 * 2
-    monkeypatch.setattr(study, "greedy_tokens", None)
+    monkeypatch.setattr(icl, "greedy_tokens", None)
     assert evaluate(modernbert, tmp_path, *options, "task.experiments=[flip]")["flip"] == masked["flip"]
 
 

@@ -16,7 +16,7 @@ from ccdd.evaluation import plots
 from ccdd.evaluation.corpora import USUAL, detokenized
 from ccdd.evaluation.replies import overlap
 from ccdd.evaluation.scaling import PowerLaw
-from ccdd.evaluation.tables import print_table, short_paths
+from ccdd.evaluation.tables import print_table, short_paths, tabulate
 from ccdd.models.likelihood import Likelihoods
 from ccdd.models.model import Model
 from tests.support.runs import PAPER, evaluate, refusal, train
@@ -166,6 +166,19 @@ def test_a_sweep_of_empty_samples_ends_and_has_no_gen_ppl(ladder, gpt2, tmp_path
         assert cell["gen_ppl"] is None and cell["collapsed"] and run["real"]["gen_ppl"] > 1
     out = capsys.readouterr().out
     assert "its samples are empty" in out and max(map(len, out.splitlines())) <= 100
+
+
+def test_a_table_shows_each_figure_with_its_interval_or_its_error():
+    rows = [{"a": 0.5, "a_ci": (0.25, 0.75), "b": 1.0, "b_stderr": 0.5, "c": 7}, {"a": None, "b": math.nan, "c": "x"}]
+    _, header, cells = tabulate("", rows, "a:.0%", "absent", "b", "c")
+    assert (header, cells) == (["a", "b", "c"], [["50% (25% to 75%)", "1.000 ± 0.500", "7"], ["-", "-", "x"]])
+
+
+def test_a_label_has_one_colour_in_every_panel_and_checkpoints_never_share_a_line():
+    points = [("1", "a", "left"), ("2", "b", "left"), ("2", "b", "right"), ("3", "b", "right")]
+    rows = [{"checkpoint": name, "label": label, "side": side, "x": 1, "y": 2} for name, label, side in points]
+    colours = [[line.get_color() for line, *_ in own.containers] for own in plots.chart(rows, "x", "y", "{side}").axes]
+    assert colours == [["C0", "C1"], ["C1", "C1"]]
 
 
 def test_a_wide_table_keeps_every_figure_whole_beside_its_rows_name(capsys):
