@@ -217,9 +217,11 @@ def on_topic_at(line: list[Run], least: float) -> float | None:
 
 
 def _report(runs: list[Run], counts: list[int], job: Job) -> None:
+    unshown = dict.fromkeys(["variety_ci", "repetition_ci", "copied_ci", "gen_ppl_ci"])  # they would not fit
     for run in runs:
         title = f"{run['checkpoint']}: the classifier gives {run['real_on_topic']:.0%} of real texts their own label"
-        show(title, run["cells"], "way", "examples", "strength:g", *FIGURES)
+        rows = [cell | unshown for cell in run["cells"]]
+        show(title, rows, "way", "examples", "strength:g", *FIGURES)
         rows = [{"way, examples": line, "on_topic": share} for line, share in run["at_equal_variety"].items()]
         show(f"At a variety of {run['equal_variety']:.3f}", rows, "way, examples", "on_topic:.2f")
         show("Variations by `like`", run["like"], "variation:g", "sources", "nearest:.2f", "copied")

@@ -101,5 +101,6 @@ def close_up(text: str, separators: str) -> str:
 def load_puzzle(name: str, options: dict[str, Any] | None = None) -> Puzzle:
     part = lookup("puzzle", name)
     require(isinstance(part, type) and issubclass(part, Puzzle), f"The puzzle {name!r} must subclass ccdd.Puzzle.")
-    checked: Any = validated(part if is_dataclass(part) else NoOptions, options or {}, "data.options.")
+    fields: Any = part if is_dataclass(part) else NoOptions
+    checked = validated(fields, options or {}, "data.options.")
     return checked if is_dataclass(part) else part()

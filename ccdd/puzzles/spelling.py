@@ -128,7 +128,7 @@ class Spelling(Tokenizer, ABC):
             raise UserError(f"{self._only_puzzles}\n{error}") from error
         return tokens[0].tolist()
 
-    def encode_batch(self, texts: list[str]) -> list[tokenizers.Encoding]:
+    def encode_batch(self, texts: list[str], aliased: bool = False) -> list[tokenizers.Encoding]:
         raise UserError(self._only_puzzles)
 
     @property

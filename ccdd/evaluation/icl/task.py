@@ -34,7 +34,7 @@ LAYOUT = ("nearest {nearest}", "question {question}")
 CHARTS = {  # the label of the y axis, and the arguments of `chart`
     "shots": ("accuracy", "shots", "accuracy", "{dataset}"),
     "abstract": ("accuracy", "shots", "accuracy", "{dataset}"),
-    "flip": ("accuracy on the default labels", "shots", "accuracy", "{scheme}", "{label}", "{order}"),
+    "flip": ("accuracy on the default labels", "shots", "accuracy", "{labels[0]}/{labels[1]}", "{label}", "{order}"),
     "position": ("accuracy less that of a random order", "shots", "over_random", "{label}", *LAYOUT),
     "direction": ("share of answers in the left scheme", "expected", "{rate}", "{schemes}"),
 }

@@ -275,7 +275,7 @@ def plot_sweep(runs: list[Run], path: Path) -> None:
     for (y, x), panel in zip(views, figure.axes, strict=True):
         panel.set(title="", xlabel=ACROSS[x], ylabel=qualities[y])
         if flagged := [(cell[x], cell[y]) for cell in cells if cell["collapsed"]]:
-            panel.scatter(*zip(*flagged, strict=True), marker="x", s=90, color="black", zorder=5, label="collapsed")
+            panel.plot(*zip(*flagged, strict=True), "kx", markersize=9, zorder=5, label="collapsed")
         for one in real:
             panel.axhline(one[y], color="black", linestyle=":", linewidth=1)
             panel.plot(one.get(x, math.nan), one[y], "k*", markersize=12, label="real text")
