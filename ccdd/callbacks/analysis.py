@@ -14,12 +14,11 @@ from ccdd.common.errors import UserError, require
 from ccdd.common.options import validated
 from ccdd.data.corpus import Source
 from ccdd.evaluation.icl.data import DataSets
-from ccdd.evaluation.settings import IclOptions
 from ccdd.evaluation.icl.task import Study
 from ccdd.evaluation.probing.features import collect
 from ccdd.evaluation.probing.probes import Grid, Prober, shortage
 from ccdd.evaluation.probing.problems import ProblemSet, plan_generation
-from ccdd.evaluation.settings import ProbeOptions
+from ccdd.evaluation.settings import IclOptions, ProbeOptions
 from ccdd.models.model import Model
 from ccdd.modules.data import VALIDATION_BATCH
 from ccdd.modules.statistics import Statistics

@@ -83,8 +83,7 @@ def _draw(settings: Settings, location: Location, prompts: list[str]) -> tuple["
         return model, sampler, model.sample(canvases, sampler, *drawing, progress=True)
 
     # Imported here, since scikit-learn is slow to import and seldom needed.
-    from ccdd.evaluation.probing.live import canvases_for, sample_selectively
-    from ccdd.evaluation.probing.live import SavedProbe
+    from ccdd.evaluation.probing.live import SavedProbe, canvases_for, sample_selectively
 
     probe = SavedProbe.read(settings.probe)
     _require_as_calibrated(probe, settings, prompts)

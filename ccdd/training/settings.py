@@ -23,8 +23,7 @@ from ccdd.diffusion.settings import (
     TokenNoise,
 )
 from ccdd.encoders.settings import EncoderSettings
-from ccdd.evaluation.settings import IclOptions
-from ccdd.evaluation.settings import ProbeOptions
+from ccdd.evaluation.settings import IclOptions, ProbeOptions
 from ccdd.modules.settings import Kernels, Recipe, Share
 from ccdd.sampling.settings import Sampler
 
