@@ -29,7 +29,7 @@ def _may_be_quoted(row: list[str], wanted: list[int], first_row: bool) -> bool:
 
 def _rows(lines: Lines, first: str, **dialect: Any) -> Iterator[tuple[list[str] | ReadError, range]]:
     """Each row with its first line. One that never ends also has the further lines, which may have been good rows."""
-    waiting, limit = [first], lines.limit
+    waiting, limit, size = [first], lines.limit, 0
 
     def next_line() -> str:
         nonlocal size

@@ -73,7 +73,7 @@ def read_head(path: Path) -> bytes:
 def content_digest(path: Path, whole: bool) -> str:
     """The same for a file and for a compressed copy of it. Without `whole`, only the start counts."""
     with suppress(DamagedFile), open_bytes(path) as (file, _), decompressing(path):
-        return (hashlib.file_digest(file, "sha256") if whole else hashlib.sha256(file.read(4096))).hexdigest()  # type: ignore[arg-type]
+        return (hashlib.file_digest(file, "sha256") if whole else hashlib.sha256(file.read(4096))).hexdigest()  # type: ignore[call-overload]
     return file_sha256(path)
 
 
