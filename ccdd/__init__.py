@@ -1,8 +1,6 @@
 """Diffusion language models that denoise tokens and latents together. docs/extending.md says what is public."""
 
 import importlib
-import re
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ccdd.common.errors import UserError
@@ -42,8 +40,26 @@ if TYPE_CHECKING:
     from ccdd.sampling.state import State as State
 
 # Each of those is imported when it is first used, so that `ccdd --help` does not wait for torch.
-_IMPORTS = re.findall(r"from (\S+) import \w+ as (\w+)", Path(__file__).read_text(encoding="utf-8"))
-_MODULES = {name: module for module, name in _IMPORTS}
+_EXPORTS = {
+    "backbones.base": ["Backbone"],
+    "callbacks.analysis": ["InContextLearning", "Probing"],
+    "callbacks.ema": ["EMA"],
+    "commands.build": ["build"],
+    "data.corpus": ["Corpus", "Record", "Source"],
+    "diffusion.denoiser": ["Inputs"],
+    "diffusion.schedule": ["Schedule"],
+    "encoders.base": ["Encoder"],
+    "formats.loading": ["load"],
+    "methods.base": ["Method"],
+    "methods.objective": ["Loss", "Losses", "Objective"],
+    "modules.base": ["DiffusionModule"],
+    "modules.data": ["TextDataModule"],
+    "modules.models": ["AR", "GIDD", "MDLM", "Continuous", "Looped", "MDiT", "MMDiT", "MoEDiT"],
+    "puzzles.base": ["Problem", "Puzzle"],
+    "sampling.reveal": ["RankedRule", "RevealRule"],
+    "sampling.state": ["State"],
+}
+_MODULES = {name: f"ccdd.{module}" for module, names in _EXPORTS.items() for name in names}
 __all__ = ["UserError", "register"]
 __all__ += list(_MODULES)
 __version__ = "0.4.0"

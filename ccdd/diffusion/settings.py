@@ -1,10 +1,14 @@
 """The choices that the forward process and the loss offer. No torch is needed to check them."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from ccdd.common.errors import require
 from ccdd.common.registry import require_registered
+
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 TokenNoise = Literal["mask", "uniform", "gidd"]
 
@@ -38,18 +42,13 @@ class LossWeights:
 
 
 @dataclass(frozen=True)
-class ObjectiveOptions(LossWeights):
-    """A run gives these three from its own options. An objective that is made alone drops a few latents."""
+class Conditioning:
+    """What a training sequence is shown beside its noisy tokens. A run and its objective share these options."""
 
-    p_r: float | Literal["uniform"] = "uniform"
-    p_drop: float = 0.15
-    p_prompt: float = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("p_r", "p_drop", "p_prompt"):
-            value = getattr(self, name)
-            require(value == "uniform" or 0 <= value <= 1, f"{name} is {value}. It is a probability, from 0 to 1.")
+    # how often a masked token's latent is hidden: a probability, or drawn for each sequence
+    p_r: Probability | Literal["uniform"] = "uniform"
+    p_drop: Probability = 0.75  # the share of sequences that train without their latent, for guidance and ppl_bound
+    p_prompt: Probability = 0.1  # the share with a clean prefix or clean stretches, which prompts and templates need
 
 
 @dataclass(frozen=True)

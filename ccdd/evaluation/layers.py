@@ -23,7 +23,7 @@ from ccdd.models.likelihood import clean_batch
 from ccdd.models.model import Model
 
 # One loss for all, whatever each run was trained with.
-UNWEIGHTED = Objective(token_weight="constant", latent_weight="constant", p_r="uniform", p_drop=0.0)
+UNWEIGHTED = Objective(token_weight="constant", latent_weight="constant", p_r="uniform", p_drop=0.0, p_prompt=0.0)
 
 
 @torch.no_grad()

@@ -29,7 +29,7 @@ from ccdd.models.weights import load_strictly, read_tensors, refuse_misfits
 from ccdd.sampling.settings import Sampler
 
 MDLM_TOKENIZER = "openai-community/gpt2"  # its repository holds none
-MASKED_ONLY = Objective(token_weight="bound", p_drop=0.0)
+MASKED_ONLY = Objective(token_weight="bound", p_drop=0.0, p_prompt=0.0)
 KINDS = {"diffusion": "dit", "mdit": "dit", "mmdit": "mmdit", "moedit": "moedit"}
 PATHS: dict[str, LatentPath] = {"vp_linear": "vp", "flow_linear": "flow"}
 LATENT_WEIGHTS: dict[str, LatentWeight] = {"ddpm_x": "inverse_signal", "inv_snr": "inverse_snr"}
@@ -256,7 +256,8 @@ def _reference_spec(name: str, config: dict[str, Any], tokenizer: Tokenizer) -> 
     common = {"sampler": Sampler(128), "tokenizer": tokenizer, "seq_len": model["max_seq_len"], "layout": "packed"}
     if not architecture.latent_dim:
         uniform = model["p_uniform"] if model["diffusion_process"] == "ccdd" else 0.0
-        kind, noise, objective = ("gidd", "gidd", Objective(p_drop=0.0)) if uniform else ("mdlm", "mask", MASKED_ONLY)
+        kind, noise = ("gidd", "gidd") if uniform else ("mdlm", "mask")
+        objective = Objective(p_drop=0.0, p_prompt=0.0) if uniform else MASKED_ONLY
         method = build_method(kind, TokenProcess(*ids, noise, uniform), objective=objective)  # type: ignore[arg-type]
         return ModelSpec(kind, architecture, method, "zero", encoder=None, **common)
     path = model.get("cont_schedule", "flow_linear")
@@ -265,6 +266,7 @@ def _reference_spec(name: str, config: dict[str, Any], tokenizer: Tokenizer) -> 
     objective = Objective(
         latent_weight=LATENT_WEIGHTS.get(config["loss"].get("weight_type"), "constant"),
         p_drop=training.get("p_drop_continuous", 0.0),
+        p_prompt=0.0,
     )
     encoder, masking = _reference_targets(model, architecture.latent_dim)
     method = build_method(model["type"], TokenProcess(*ids), Schedule(PATHS[path]), objective)

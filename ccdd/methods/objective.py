@@ -10,7 +10,7 @@ from ccdd.common.registry import register
 from ccdd.diffusion.clean import CleanBatch
 from ccdd.diffusion.denoiser import Denoised, Inputs, Routing, Trainable, TrainableHead, places_of
 from ccdd.diffusion.noise import Noise
-from ccdd.diffusion.settings import ObjectiveOptions
+from ccdd.diffusion.settings import Conditioning, LossWeights
 
 TIME_MARGIN = 1e-4  # training times keep this far from 0 and 1, where weights diverge
 
@@ -101,7 +101,7 @@ def denoise(network: Trainable, clean: CleanBatch, corrupted: Corrupted, noise: 
 
 @register("objective", "denoising")
 @dataclass(frozen=True)
-class Objective(ObjectiveOptions):
+class Objective(Conditioning, LossWeights):
     """A loss's options. A plug-in's subclass may also replace any of a loss's three steps, which by default are those
     of `process`, the run's method.
 

@@ -1,6 +1,6 @@
 """From settings to the method and the model's spec, and to the objects that the user names by `_target_`."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -60,7 +60,8 @@ def asked_spelling(settings: TrainSettings, source: Source) -> Spelling | None:
 
 
 def make_objective(settings: TrainSettings) -> Objective:
-    values = settings.objective_options() | settings.loss.options
+    given = vars(settings) | vars(settings.loss)
+    values = {one.name: given[one.name] for one in fields(Objective)} | settings.loss.options
     return validated(lookup("objective", settings.loss.name), values, "loss.options.")
 
 

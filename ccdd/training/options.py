@@ -45,8 +45,6 @@ NAMING_DATA = (
     *("streaming_valid_documents", "name", "config", "revision", "train_split", "valid_split", "spelling", "seed"),
     *("train_size", "valid_size", "test_size"),
 )
-# Where a critic's recipe sets these, a default folder is named by the values here. They never change either.
-NAMING_CRITIC = {"batch_size": 128, "optimizer.lr": 2e-4}
 
 
 def _with_layer(request: Request, stored: dict[str, Any], origin: Origin, kept: list[str]) -> Request:
@@ -180,8 +178,9 @@ def derive(merged: Merged, complete: bool = False, holds_out: bool = True) -> No
 
 
 def run_folder(asked: Merged) -> Path:
-    """By default it is named after what the command sets, so that it finds its run again when a default has changed."""
-    config, origins = asked.config, {key: one for key, one in asked.origins.items() if one.layer > Layer.PARENT}
+    """By default it is named after what is typed and the experiment, so a new default or recipe does not move it."""
+    config = asked.config
+    origins = {key: one for key, one in asked.origins.items() if one.layer in (Layer.EXPERIMENT, Layer.TYPED)}
     if config["output_dir"]:
         return Path(str(config["output_dir"])).expanduser()
     from_files = [key for key, origin in origins.items() if origin != TYPED]
@@ -193,11 +192,6 @@ def run_folder(asked: Merged) -> Path:
         if key in origins or key in whole or any(within(given, [key]) for given in from_files)
         if not within(key, unnamed) and (key, value) != ("encoder.kind", None)
     }
-    for key in [key for key in named if asked.layer(key) in (Layer.REWARD, Layer.TYPED_REWARD)]:
-        if key == "optimizer.betas":
-            del named[key]
-        elif key in NAMING_CRITIC and "critic" in str(config["reward"]):
-            named[key] = NAMING_CRITIC[key]
     model = "tuned" if config["checkpoint"] else f"{config['model']['name']}-{config['size']['name']}"
     name = "branch" if config["branch"] else f"{model}-{config['data']['kind']}"
     return Path("runs", f"{name}-{fingerprint(named)[:6]}")

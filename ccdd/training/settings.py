@@ -14,10 +14,10 @@ from ccdd.common.options import NoOptions, Precision, validated
 from ccdd.common.registry import lookup, require_registered
 from ccdd.data.sources.build import source_class
 from ccdd.diffusion.settings import (
+    Conditioning,
     LatentMasking,
     LatentPath,
     LossWeights,
-    ObjectiveOptions,
     RewardOptions,
     ScheduleShape,
     TokenNoise,
@@ -157,7 +157,7 @@ LOGGERS: dict[str, type] = {"csv": NoOptions, "tensorboard": NoOptions, "wandb":
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(Recipe):
+class TrainSettings(Conditioning, Recipe):
     seq_len: PositiveInt = 64  # tokens in a row
     # block diffusion: tokens that are denoised together, given those before them; null is the whole row
     block_length: PositiveInt | None = None
@@ -184,9 +184,6 @@ class TrainSettings(Recipe):
     p_uniform: Share = 0.2  # noise=gidd: the largest share of random tokens
     latent_path: LatentPath = "vp"  # from clean latents to noise: variance-preserving, or a straight flow
     latent_masking: LatentMasking = "zero"  # hide a masked token's latent by zeroing it, or encode the masked text
-    p_r: float | Literal["uniform"] = "uniform"  # how often it is hidden: a probability, or drawn for each sequence
-    p_drop: float = 0.75  # the share of sequences that train without their latent, for guidance and ppl_bound
-    p_prompt: float = 0.1  # the share with a clean prefix or clean stretches, which prompts and templates need
     ema: Share | None = 0.9999  # the decay of the weights' average; null keeps none
     reward: str | list[str] | None = None  # post-trains `checkpoint`: critic, puzzle, answer, a plug-in's, or a list
     model: ModelSettings
@@ -222,7 +219,6 @@ class TrainSettings(Recipe):
                 f"callbacks.{name} names no class. Add +callbacks.{name}.{TARGET}=MODULE.CLASS to the command.",
             )
         require(self.checkpoint or not self.reward, "A reward post-trains a model. Name one, as in checkpoint=runs/a.")
-        ObjectiveOptions(**self.objective_options())
         self.architecture("dit", vocab_size=1, mask_id=0, latent_dim=0)
         require(
             self.checkpoint or not self.lora.rank,
@@ -241,10 +237,6 @@ class TrainSettings(Recipe):
     def needs(self) -> Set[str]:
         """What the method asks of its network, such as a latent. This imports torch."""
         return lookup("method", self.model.name).needs
-
-    def objective_options(self) -> dict[str, Any]:
-        weights = {key: value for key, value in vars(self.loss).items() if key not in ("name", "options")}
-        return {**weights, "p_r": self.p_r, "p_drop": self.p_drop, "p_prompt": self.p_prompt}
 
     def architecture(self, kind: str, vocab_size: int, mask_id: int, latent_dim: int) -> Architecture:
         model, size = self.model, self.size

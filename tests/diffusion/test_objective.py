@@ -51,7 +51,9 @@ def assert_same_with_gradients(model, ours, dense):
 )
 def test_the_chunked_loss_is_the_dense_formula(name, token_weight, latent_weight, lag):
     model, clean = random_backbone(name), source_batch(16)
-    objective = Objective(token_weight, latent_weight, gamma_disc=0.7, gamma_cont=1.3, gamma_balance=0, p_drop=0.3)
+    objective = Objective(
+        token_weight, latent_weight, gamma_disc=0.7, gamma_cont=1.3, gamma_balance=0, p_drop=0.3, p_prompt=0
+    )
     calls = watched(model)
     ours = loss_of(objective, model, make_method(lag=lag, latent_scale=0.5), clean, NOISE, 16).total(48, 48)
 
@@ -72,7 +74,7 @@ def test_the_chunked_loss_is_the_dense_formula(name, token_weight, latent_weight
 @pytest.mark.parametrize("noise", ["uniform", "gidd"])
 def test_the_mixture_loss_is_the_dense_formula(noise):
     model, clean, process = random_backbone("mdlm"), source_batch(16), make_method(noise)
-    calls, objective = watched(model), Objective("bound")
+    calls, objective = watched(model), Objective("bound", p_prompt=0)
     ours = loss_of(objective, model, process, clean, NOISE, 16).total(48, 48)
 
     ((tokens, _, m, *_), output) = calls[0]
@@ -89,8 +91,9 @@ def test_the_mixture_loss_is_the_dense_formula(noise):
 def test_the_bound_weight_gives_the_entropy(noise, monkeypatch):
     monkeypatch.undo()
     process, rows = make_method(noise), 40_000
+    objective = Objective("bound", p_prompt=0)
     losses = loss_of(
-        Objective("bound"), ExactDenoiser(process), process, source_batch(rows), Noise(torch.arange(rows), (0,)), rows
+        objective, ExactDenoiser(process), process, source_batch(rows), Noise(torch.arange(rows), (0,)), rows
     )
     assert losses.total(1, 1).item() / rows == pytest.approx(ENTROPY, abs=0.04)
 

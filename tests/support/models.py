@@ -4,7 +4,7 @@ from collections import deque
 
 import torch
 
-from ccdd import Schedule
+from ccdd import Objective, Schedule
 from ccdd.backbones.architecture import Architecture
 from ccdd.backbones.base import build_backbone
 from ccdd.backbones.head import VocabularyHead
@@ -28,7 +28,7 @@ def make_method(noise="mask", name="mdit", objective=None, block_length=None, **
     """It serves a network of tokens alone too."""
     tokens = TokenProcess(VOCAB, MASK, noise, 0.2 if noise == "gidd" else 0.0)
     name = "continuous" if schedule.get("latents_only") else name
-    return build_method(name, tokens, Schedule(**schedule), objective, block_length=block_length)
+    return build_method(name, tokens, Schedule(**schedule), objective or Objective(p_prompt=0), None, block_length)
 
 
 def method_for(model, method, objective=None):

@@ -61,7 +61,7 @@ def test_a_users_schedule_is_stored_and_keeps_the_bound(tmp_path):
     assert schedule.token_clock(torch.tensor(0.5)) == pytest.approx(math.sqrt(0.5))
     process, rows = type(make_method())(make_method().tokens, Power(power=1.5)), 20_000
     losses = loss_of(
-        ccdd.Objective("bound"),
+        ccdd.Objective("bound", p_prompt=0),
         ExactDenoiser(process),
         process,
         source_batch(rows),
