@@ -19,7 +19,7 @@ from torch.testing import assert_close
 from ccdd.backbones.architecture import Architecture
 from ccdd.backbones.base import Backbone, build_backbone
 from ccdd.backbones.verify import LENGTH, perturb, trial_inputs, verify_attention, verify_padding
-from ccdd.commands.config import read_settings
+from ccdd.commands.config import read_request
 from ccdd.commands.main import main
 from ccdd.diffusion.clean import CleanBatch, LikelihoodRequest
 from ccdd.diffusion.denoiser import Cache, Denoised, Inputs
@@ -27,8 +27,8 @@ from ccdd.diffusion.noise import Noise
 from ccdd.formats.checkpoint import find_checkpoint, read_checkpoint
 from ccdd.formats.loading import load
 from ccdd.models.networks import network_with
+from ccdd.training.plan import settle
 from ccdd.training.rehearsal import is_read
-from ccdd.training.settings import train_settings
 
 ROWS, VOCAB_SIZE, WIDTH = 2, 11, 16
 
@@ -161,9 +161,9 @@ class MethodContract:
             assert model.spec.tokenizer.mask_id not in sample.tokens
 
     def test_each_of_its_options_changes_the_loss_or_a_step(self, run: Path) -> None:
-        config = read_settings("train", [*SMALL_RUN, *self.options])
-        config["method"]["options"] = asdict(load(run, device="cpu").spec.method.options)
-        settings = train_settings(config)
+        merged = read_request("train", [*SMALL_RUN, *self.options]).merge()
+        merged.config["method"]["options"] = asdict(load(run, device="cpu").spec.method.options)
+        settings = settle(merged)
         assert [name for name in settings.method.options if not is_read(settings, f"method.options.{name}")] == []
 
     def test_it_resumes_exactly_and_its_export_writes_the_same(self, run: Path, tmp_path: Path) -> None:

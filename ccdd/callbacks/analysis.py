@@ -33,7 +33,7 @@ class Analysis(Callback):
     name: str
 
     def __init__(self, every: int | None, batch_size: int) -> None:
-        require(every is not None and every >= 1, f"{self.name}.every is {every}. Give the steps between two runs.")
+        require(every, f"{self.name}.every is {every}. Give the steps between two runs.")
         self.every, self.batch_size = every or 1, batch_size
 
     @abstractmethod
@@ -77,14 +77,12 @@ class Probing(Analysis):
     def __init__(self, source: Source | None = None, batch_size: int = VALIDATION_BATCH, **settings: Any) -> None:
         options = validated(ProbeOptions, settings, "probe.")
         super().__init__(options.every, batch_size)
-        require(
-            options.benchmark_name != "puzzles" or isinstance(source, PuzzleSource),
-            "probe.every needs problems to grade: train on a puzzle, or set probe.benchmark or probe.file.",
-        )
-        if isinstance(source, PuzzleSource) and options.benchmark_name == "puzzles":
+        if options.benchmark_name != "puzzles":
+            problem_set = ProblemSet.of_table(options)
+        elif isinstance(source, PuzzleSource):
             problem_set = ProblemSet.of_puzzles(options, source, source.problems("valid"))
         else:
-            problem_set = ProblemSet.of_table(options)
+            raise UserError("probe.every needs problems: train on a puzzle, or set probe.benchmark or probe.file.")
         self.options, self.problem_set = options, problem_set.part(0, options.limit)
 
     def measure(self, model: Model, seed: int, is_first_rank: bool) -> dict[str, float | None]:
@@ -96,17 +94,14 @@ class Probing(Analysis):
         if not is_first_rank:
             return {}
         labels = problem_set.grade(features.answers)
+        accuracy: dict[str, float | None] = {"accuracy": float(labels.mean())}
         if reason := shortage(labels):
             log.warning(f"The probe is skipped: {reason}")
-            return {"accuracy": float(labels.mean())}
+            return accuracy
         grid = Grid.fit(features.streams["tokens"], labels, Prober(options.components, jobs=1), options.shuffles, seed)
         found = grid.summary(generation.steps)
         by_step = {f"auc_step_{step}": figures["auc_nested"] for step, figures in found["by_step"].items()}
-        return {
-            "accuracy": float(labels.mean()),
-            **{key: found[key] for key in ("auc_nested", "auc_shuffled")},
-            **by_step,
-        }
+        return accuracy | {key: found[key] for key in ("auc_nested", "auc_shuffled")} | by_step
 
 
 class InContextLearning(Analysis):

@@ -1,30 +1,30 @@
-"""Writes checkpoints: at intervals, at a new best, at milestones, and before training stops."""
+"""Writes checkpoints at intervals, at a new best and at milestones, and ends a run only once its step is saved."""
 
+import io
 import logging
 import math
+import pickle
 import signal
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from ccdd.callbacks.csv_logger import HistoryLogger
-from ccdd.callbacks.ending import is_last_step
 from ccdd.callbacks.validation import scores_finitely
-from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.errors import UserError, require
 from ccdd.common.storage import set_aside
-from ccdd.formats.checkpoint import BEST, FOLDER, LAST, read_checkpoint, write_checkpoint
-from ccdd.modules.read_ahead import ReadAhead
+from ccdd.formats.checkpoint import BEST, LAST, read_checkpoint, write_checkpoint
 
 log = logging.getLogger(__name__)
 # A rank may prepare its data for days. Once training has begun, a collective of the model that hangs is an error.
@@ -32,16 +32,9 @@ PATIENCE, STEP_PATIENCE = timedelta(days=7), timedelta(minutes=30)
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
 
-class Stopped(Exception):
-    """Training has saved its state after a signal."""
-
-    def __init__(self, number: int, step: int) -> None:
-        super().__init__(f"Saved step {step} after {signal.Signals(number).name}. The same command resumes.")
-        self.exit_code = 128 + number
-
-
-class StoppedByError(UserError):
-    """Raised on all ranks together, with the same message."""
+def _stop(trainer: Trainer, error: BaseException) -> NoReturn:
+    """Only the first rank reports it, since Lightning's launcher kills that one once another exits with an error."""
+    raise error if trainer.is_global_zero else SystemExit(0)
 
 
 def _copied(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -49,104 +42,128 @@ def _copied(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return apply_to_collection(checkpoint, Tensor, lambda tensor: tensor.detach().to("cpu", copy=True))
 
 
-class AtomicIO(CheckpointIO):
-    """Writes atomically on rank 0, and if wanted while training goes on.
+class AtomicIO(TorchCheckpointIO):
+    """Writes on the first rank, in a thread. `Checkpoints` waits for it, and tells all ranks if it has failed."""
 
-    It keeps a failure for `Checkpoints` to tell all ranks, which would otherwise wait for it.
-    """
-
-    def __init__(self, last: Path, rotate: bool, background: bool) -> None:
-        """`last` is the file that the run resumes from. One in another place is written for a user's callback."""
-        self.last, self.background = last, background
+    def __init__(self, rotate: bool, background: bool) -> None:
         self.rotate = rotate  # false while the last checkpoint is damaged, and must not replace the one before it
-        self.copies: list[Path] = []  # further places for the next checkpoint
-        self._failure: str | None = None
-        self._writing: Future[None] | None = None
+        self.background = background  # training goes on meanwhile
+        self.copies: list[Path] | None = None  # further places for the next checkpoint, unless it is a user's
+        self.writer = ThreadPoolExecutor(1, "ccdd-checkpoint")
+        self.writing: Future[None] | None = None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        copies, self.copies = self.copies, []
-        if (path := Path(path)).resolve() not in (self.last.resolve(), self.last.with_name(BEST).resolve()):
-            write_checkpoint(checkpoint, path, rotate=False)
-        elif self.background:
-            self.wait()
-            writer = ThreadPoolExecutor(1, "ccdd-checkpoint")
-            self._writing = writer.submit(self._write, _copied(checkpoint), path, copies)
-            writer.shutdown(wait=False)
+        if self.copies is None:
+            write_checkpoint(checkpoint, Path(path), rotate=False)
         else:
-            self._write(checkpoint, path, copies)
-
-    def _write(self, checkpoint: dict[str, Any], path: Path, copies: list[Path]) -> None:
-        try:
-            write_checkpoint(checkpoint, path, copies, self.rotate and path.name == LAST)
-            self.rotate |= path.name == LAST
-        except OSError as error:
-            self._failure = error.strerror or str(error)
+            contents = _copied(checkpoint) if self.background else checkpoint
+            self.writing = self.writer.submit(write_checkpoint, contents, Path(path), self.copies, self.rotate)
+            self.rotate = True
 
     def has_failed(self) -> bool:
         """Does not wait for a write that is under way."""
-        crashed = self._writing is not None and self._writing.done() and self._writing.exception() is not None
-        return crashed or self._failure is not None
+        return self.writing is not None and self.writing.done() and self.writing.exception() is not None
 
     def wait(self) -> str | None:
         """Until the last checkpoint is on disk. Returns the reason if it could not be written."""
-        if self._writing is not None:
-            self._writing.result()
-        return self._failure
+        try:
+            return self.writing.result() if self.writing else None
+        except OSError as error:
+            return error.strerror or str(error)
 
     def teardown(self) -> None:
         """Also after an error, so that nothing is written once the folder's lock is released."""
-        if self._writing is not None:
-            wait([self._writing])
+        self.writer.shutdown()
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         return _copied(read_checkpoint(Path(path)))
 
-    def remove_checkpoint(self, path: Any) -> None:
-        Path(path).unlink(missing_ok=True)
+
+def is_last_step(trainer: Trainer) -> bool:
+    step = trainer.global_step
+    return step == trainer.max_steps or (trainer.should_stop and step >= (trainer.min_steps or 0))
 
 
-def _forgiving(call: Callable[..., None], name: str) -> Callable[..., None]:
-    """A logger's method, whose failure costs its figures and not the run. A scheduler may end wandb's service first."""
-    warned = False
-
-    def forgiven(*arguments: Any, **options: Any) -> None:
-        nonlocal warned
-        try:
-            call(*arguments, **options)
-        except Exception as error:
-            if not warned:
-                log.warning(f"{name} has failed, and training goes on: {first_line(error)}")
-            warned = True
-
-    return forgiven
+def _is_plain(state: Any) -> bool:
+    """Whether it can be read back without importing anything."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(state, buffer)
+        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        return False
+    return True
 
 
+class Ending(Callback):
+    """Says that `trainer.max_time` or a callback ended the run, and records it, so that the same command leaves it.
+
+    Must come before the user's callbacks, whose mistakes it keeps from costing the run.
+    """
+
+    def __init__(self, stopping_key: str, user_callbacks: list[Callback]) -> None:
+        """`stopping_key` identifies the options that may end the run."""
+        self.stopping_key, self.user_callbacks = stopping_key, user_callbacks
+
+    def has_ended(self, callback_states: dict[str, Any]) -> bool:
+        return callback_states.get(self.state_key, {}).get("ended_by") == self.stopping_key
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        for stopper in trainer.early_stopping_callbacks:
+            if stopper.strict and stopper.monitor not in trainer.callback_metrics and not trainer.sanity_checking:
+                stopper.strict = False  # it would raise before this step is saved
+                pl_module.failure = UserError(
+                    f"EarlyStopping monitors {stopper.monitor}, which this run does not log.\n"
+                    f"Choose from {', '.join(trainer.callback_metrics)}."
+                )
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        states = checkpoint.get("callbacks", {})
+        if is_last_step(trainer) and trainer.global_step < trainer.max_steps and pl_module.failure is None:
+            states[self.state_key] = {"ended_by": self.stopping_key}
+        for key in (callback.state_key for callback in self.user_callbacks):
+            if key in states and not _is_plain(states[key]):
+                log.warning(f"The state of {key} is not saved, since it holds more than tensors and plain values.")
+                del states[key]
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        for stopper in trainer.early_stopping_callbacks:  # Lightning would prefer the stored patience to the command's
+            stored = checkpoint["callbacks"].get(stopper.state_key, {})
+            stored |= {"patience": stopper.patience, "stopping_reason_message": None}
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.global_step < trainer.max_steps:
+            log.info(f"Stopped at step {trainer.global_step} of {trainer.max_steps}{self._cause(trainer)}")
+
+    def _cause(self, trainer: Trainer) -> str:
+        for stopper in trainer.early_stopping_callbacks:
+            if stopper.stopping_reason_message:
+                return f" by EarlyStopping. {stopper.stopping_reason_message}"
+        for timer in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(timer, Timer) and (left := timer.time_remaining()) is not None and left <= 0:
+                return ", since trainer.max_time is used up. It counts every start of the run, so raise it to go on."
+        return ", as one of the callbacks asked."
+
+
+@dataclass(eq=False)
 class Checkpoints(Callback):
     """Must come last: the EMA callback has then put the raw weights back, and any other has asked to stop."""
 
-    def __init__(
-        self,
-        folder: Path,
-        io: AtomicIO,
-        every: int,
-        milestone_every: int | None,
-        monitor: str | None,
-        validation_key: str,
-    ) -> None:
-        """`validation_key` identifies the validation set and settings: scores on another are no rivals for the best."""
-        self.folder, self.io, self.every, self.milestone_every = folder / FOLDER, io, every, milestone_every
-        self.monitor, self.validation_key, self.best = monitor, validation_key, math.inf
-        self.first = math.inf  # the score of the starting model, if that was validated
+    folder: Path
+    io: AtomicIO
+    every: int
+    milestone_every: int | None
+    monitor: str | None  # the figure that picks the best checkpoint
+    validation_key: str  # identifies the validation set and settings: scores on another are no rivals for the best
+    slack: float  # the share of the largest gain over the starting model that a later step may lose, and still be best
+
+    def __post_init__(self) -> None:
+        self.best = self.first = math.inf  # the lowest score, and the starting model's if that was validated
         self.new_contest = False  # the best file, if there is one, won under other rules
         self.saved_step = self.signal = 0
         self.writing_step: int | None = None  # of the checkpoint that is not yet known to be on disk
         self.handlers = ExitStack()  # which puts the earlier signal handlers back
         self.group: Any = None
-
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        for logger in trainer.loggers:
-            for name in {"log_metrics", "log_text", "save", "after_save_checkpoint", "finalize"} & set(dir(logger)):
-                setattr(logger, name, _forgiving(getattr(logger, name), f"{type(logger).__name__}.{name}"))
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.saved_step = trainer.global_step
@@ -163,7 +180,6 @@ class Checkpoints(Callback):
             set_aside(self.folder / BEST)
         if trainer.global_step == 0 and self.best < math.inf:  # the starting model was validated, so it competes
             self._save(trainer, [], BEST)
-            self._wait_for_write(trainer)
         if threading.current_thread() is threading.main_thread():
             # These replace Lightning's, under which a rank can leave before the others have heard of the signal.
             for number in STOP_SIGNALS:
@@ -173,7 +189,6 @@ class Checkpoints(Callback):
         self._wait_for_write(trainer)
         if self.saved_step != trainer.global_step:  # it was stopped in a way that no step could see
             self._save(trainer, [])
-            self._wait_for_write(trainer)
         self.handlers.close()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
@@ -190,42 +205,42 @@ class Checkpoints(Callback):
             self._finish_step(trainer, [])
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        score = pl_module.latest.get(f"val/{self.monitor}", math.inf)
-        score *= -1 if self.monitor in ("accuracy", "merit") else 1
+        score = math.inf
+        if pl_module.failure is None and (figure := pl_module.latest.get(f"val/{self.monitor}")) is not None:
+            score = figure if self.monitor in pl_module.method.figures else -figure  # only a likelihood's should fall
         # The first rank decides, since a reward function may give each rank another score.
-        score = trainer.strategy.broadcast(score if pl_module.failure is None else math.inf)
-        # A critic's merit tells a gain from none, but cannot rank two gains, of which the later is usually better.
-        rough = self.monitor == "merit" and pl_module.rewards.judge is None and self.first < math.inf
-        improved = score < ((self.first + self.best) / 2 if rough else self.best)
+        score = trainer.strategy.broadcast(score)
+        improved = score < self.best + (self.slack * (self.first - self.best) if self.first < math.inf else 0)
         self.best = min(self.best, score)
         if trainer.sanity_checking:
             self.first = self.best
         else:
             self._finish_step(trainer, [self.folder / BEST] if improved else [])
 
-    def _finish_step(self, trainer: Trainer, copies: list[Path]) -> None:
-        step, last, batches = trainer.global_step, is_last_step(trainer), trainer.train_dataloader
+    def _finish_step(self, trainer: Any, copies: list[Path]) -> None:
+        step, last = trainer.global_step, is_last_step(trainer)
         # A rank that cannot read its next batch must say so now, before the others wait for its gradients.
-        data_error = batches.next_error() if isinstance(batches, ReadAhead) and not last else None
-        data_error = trainer.lightning_module.failure or data_error  # type: ignore[assignment]
-        news = torch.tensor([int(self.signal), int(data_error is not None), int(self.io.has_failed())])
+        error = trainer.lightning_module.failure or (None if last else trainer.train_dataloader.next_error())
+        news = torch.tensor([int(self.signal), int(error is not None), int(self.io.has_failed())])
         if self.group is not None:
             dist.all_reduce(news, dist.ReduceOp.MAX, self.group)
-        received, unreadable, write_failed = news.tolist()
+        received, failed, write_failed = news.tolist()
         if self.milestone_every and step % self.milestone_every == 0:
             copies.append(self.folder / f"step-{step:07d}.ckpt")
-        for logger in trainer.loggers:
-            if isinstance(logger, HistoryLogger):
-                logger.flush()
-        stops = last or received or unreadable or write_failed
+        trainer.logger.flush()  # metrics.csv
+        stops = last or received or failed or write_failed
         if stops or copies or step % self.every == 0:
-            self._save(trainer, copies)
-        if stops or not self.io.background:
-            self._wait_for_write(trainer)
+            self._save(trainer, copies, waits=stops or not self.io.background)
         if received and not last:
-            raise Stopped(received, step)
-        if unreadable:
-            self._raise_data_error(data_error, step)
+            log.warning(f"Saved step {step} after {signal.Signals(received).name}. The same command resumes.")
+            _stop(trainer, SystemExit(128 + received))
+        if failed:
+            told = str(error) if isinstance(error, UserError) else f"The training data cannot be read: {error!s:.300}"
+            cause = next(filter(None, self._from_all_ranks(error and told)))
+            if not isinstance(error, UserError | OSError | None):
+                error.add_note(f"Step {step} is saved.")
+                raise error  # a fault in the code, for which the traceback is wanted
+            _stop(trainer, UserError(f"{cause}\nStep {step} is saved."))
 
     def _from_all_ranks(self, value: Any) -> list[Any]:
         if self.group is None:
@@ -234,39 +249,28 @@ class Checkpoints(Callback):
         dist.all_gather_object(values, value, self.group)
         return values
 
-    def _raise_data_error(self, error: Exception | None, step: int) -> None:
-        message = str(error) if isinstance(error, UserError) else f"The training data cannot be read: {error!s:.300}"
-        cause = next(filter(None, self._from_all_ranks(None if error is None else message)))
-        if error is not None and not isinstance(error, UserError | OSError):
-            error.add_note(f"Step {step} is saved.")
-            raise error  # a fault in the code, for which the traceback is wanted
-        raise StoppedByError(f"{cause}\nStep {step} is saved.") from error
-
-    def _save(self, trainer: Trainer, copies: list[Path], name: str = LAST) -> None:
+    def _save(self, trainer: Any, copies: list[Path], name: str = LAST, waits: bool = True) -> None:
         self._wait_for_write(trainer)  # one at a time, so that they reach the disk in order
-        if not scores_finitely(trainer.lightning_module, trainer.datamodule):  # type: ignore[attr-defined]
+        if not scores_finitely(trainer.lightning_module, trainer.datamodule):
             kept = f"{self.folder / LAST} holds step {self.saved_step}" if self.saved_step else "No step is saved"
             advice = trainer.lightning_module.failure or "Lower optimizer.lr (with allow_changes=true to resume)."
-            raise StoppedByError(
-                f"Training has diverged: the weights of step {trainer.global_step} give no finite perplexity, so they "
-                f"are not saved. {kept}.\n{advice}"
-            )
+            cause = f"the weights of step {trainer.global_step} give no finite perplexity, so they are not saved"
+            _stop(trainer, UserError(f"Training has diverged: {cause}. {kept}.\n{advice}"))
         self.io.copies = copies
-        # Here weights_only=False means: with the optimizer.
-        trainer.save_checkpoint(self.folder / name, weights_only=False)
-        self.writing_step = trainer.global_step
+        trainer.save_checkpoint(self.folder / name, weights_only=False)  # which here means: with the optimizer
+        self.io.copies, self.writing_step = None, trainer.global_step
+        if waits:
+            self._wait_for_write(trainer)
 
     def _wait_for_write(self, trainer: Trainer) -> None:
         if self.writing_step is None:
             return
         step, self.writing_step = self.writing_step, None
-        failure = trainer.strategy.broadcast(self.io.wait())
-        if failure is not None:
+        if (failure := trainer.strategy.broadcast(self.io.wait())) is not None:
+            cause = f"The checkpoint of step {step} could not be written to {self.folder}: {failure}"
             kept = f"The checkpoint of step {self.saved_step} is intact. " if self.saved_step else ""
-            raise StoppedByError(
-                f"The checkpoint of step {step} could not be written to {self.folder}: {failure}.\n"
-                f"{kept}Make room or fix the folder, then run the same command to resume."
-            )
+            advice = "Make room or fix the folder, then run the same command to resume."
+            _stop(trainer, UserError(f"{cause}.\n{kept}{advice}"))
         self.saved_step = step
 
     def state_dict(self) -> dict[str, Any]:

@@ -18,12 +18,13 @@ from torch import Tensor
 
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.registry import lookup, register
+from ccdd.common.storage import write_text
 from ccdd.data.batch import Batch
 from ccdd.data.store import Split
 from ccdd.diffusion.clean import CleanBatch
 from ccdd.evaluation.probing import graders
 from ccdd.evaluation.sweep.closeness import Reference, ngram_keys
-from ccdd.formats.checkpoint import BEST, FOLDER
+from ccdd.formats.checkpoint import BEST, COLLAPSED, FOLDER
 from ccdd.models.generate import Sample
 from ccdd.models.held_out import samples_of, spread
 from ccdd.modules.base import DiffusionModule
@@ -31,7 +32,8 @@ from ccdd.modules.data import TextDataModule
 from ccdd.puzzles.source import PuzzleSource
 
 BUILT_IN = ("puzzle", "answer")  # they read plain texts, and no columns
-COLLAPSED = 0.5  # of the share of distinct replies in the held-out text, or in the starting model's if that is lower
+# A collapse leaves less than this of the held-out text's share of distinct replies, and of the starting model's.
+LEAST_VARIETY = 0.5
 PRECISION_BYTES = 6  # the length of the n-grams of `val/precision`, which have at least two tokens
 
 
@@ -85,9 +87,6 @@ class TextJudge:
         assert isinstance(self.data.source, PuzzleSource)
         return [float(self.data.source.rules.grade(*pair)) for pair in zip(prompts, completions, strict=True)]
 
-    def _log_metric(self, name: str, value: float) -> None:
-        self.logged[name].append(float(value))
-
     def _log_extra(self, column: str, values: Sequence[Any]) -> None:
         self.logged[column] += [float(value) for value in values if isinstance(value, Real)]
 
@@ -105,7 +104,7 @@ class TextJudge:
         arguments = {
             "completion_ids": [self._token_ids(sample) for sample in written],
             "trainer_state": TrainerState(global_step=trainer.global_step if trainer else 0, max_steps=steps),
-            "log_metric": self._log_metric,
+            "log_metric": lambda name, value: self.logged[name].append(float(value)),
             "log_extra": self._log_extra,
         }
         if split is None or not numbers:
@@ -163,14 +162,6 @@ class TextJudge:
         return self.rewards(rows, written, self.data.train, numbers).to(tokens.device)
 
 
-def start_rewards(module: DiffusionModule, data: TextDataModule) -> None:
-    """Once the module has its first weights, gives any rewards their starting model and their functions."""
-    if module.rewards is not None:
-        module.rewards.begin(module.denoiser)
-        functions = {name: weight for name, weight in module.rewards.options.weighted.items() if name != "critic"}
-        module.rewards.judge = TextJudge(functions, module, data) if functions else None
-
-
 def precision(texts: Sequence[Sequence[int]], reference: Sequence[Sequence[int]], n: int) -> float:
     """The mean share of a text's n-grams that the reference has. A repeated text or n-gram counts only once."""
     known = {key for text in reference for key in ngram_keys(text, n).tolist()}
@@ -184,16 +175,17 @@ class RewardFigures(Callback):
     A critic changes as it learns, so its own score says nothing over time. A collapse stops the run.
     """
 
-    def __init__(self, data: TextDataModule, count: int) -> None:
-        self.data, self.count, self.first_variety = data, count, 1.0
+    def __init__(self, rewards: Any, data: TextDataModule, folder: Path) -> None:
+        self.data, self.judge, self.folder, self.first_variety = data, rewards.judge, folder / FOLDER, 1.0
         self.collapse: str | None = None  # the message that stopped the run
-
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        trainer.num_sanity_val_steps = math.inf  # a whole validation before the first step, of the starting model
-        data, self.judge = self.data, pl_module.rewards.judge
-        self.reference = Reference(data.valid, data.tokenizer, self.count) if pl_module.rewards.critic else None
-        self.numbers = self.reference.rows if self.reference else spread(len(data.valid), self.count)
+        count = data.valid_limit or len(data.valid)
+        self.reference = Reference(data.valid, data.tokenizer, count) if rewards.critic else None
+        self.numbers = self.reference.rows if self.reference else spread(len(data.valid), count)
         self.rows = samples_of(data.valid.batch(self.numbers), data.tokenizer, data.source.layout)
+
+    def slack(self, monitor: str | None) -> float:
+        """A critic's merit tells a gain from none, but cannot rank two gains, of which the later is usually better."""
+        return 0.5 if monitor == "merit" and self.judge is None else 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.global_step == 0:
@@ -228,8 +220,8 @@ class RewardFigures(Callback):
         pl_module.record(figures | {"val/merit": merit})
         if trainer.global_step == 0:
             self.first_variety = variety
-        elif variety < COLLAPSED * (usual := min(held_out, self.first_variety)):
-            best = Path(trainer.default_root_dir, FOLDER, BEST)
+        elif variety < LEAST_VARIETY * (usual := min(held_out, self.first_variety)):
+            best = self.folder / BEST
             self.collapse = (
                 f"The model has collapsed: only {variety:.1%} of its replies are distinct, against {usual:.1%} in the "
                 f"{'held-out text' if usual == held_out else 'starting model'}. "
@@ -237,6 +229,11 @@ class RewardFigures(Callback):
                 "To avoid a collapse, train in another output_dir with a higher rewards.kl or a lower optimizer.lr."
             )
             pl_module.failure = UserError(self.collapse)
+        if trainer.is_global_zero and self.collapse:  # the folder now stands for its best model
+            self.folder.mkdir(exist_ok=True)
+            write_text(self.folder / COLLAPSED, f"{self.collapse}\n")
+        elif trainer.is_global_zero:
+            (self.folder / COLLAPSED).unlink(missing_ok=True)
 
     def state_dict(self) -> dict[str, Any]:
         return {"first_variety": self.first_variety, "collapse": self.collapse}

@@ -8,7 +8,7 @@ from ccdd.modules.base import DiffusionModule
 from ccdd.modules.data import TextDataModule
 from ccdd.modules.optimizing import MakeOptimizer, MakeScheduler
 from ccdd.options.layers import TYPED
-from ccdd.training.plan import plan_run
+from ccdd.training.plan import Plan
 
 
 def build(
@@ -35,7 +35,7 @@ def build(
     if module_class is not None and module_class.name and not any(option.startswith("model=") for option in options):
         options = (f"model={module_class.name}", *options)
     request = read_request("train", [*implied, *options], None if config_dir is None else str(config_dir))
-    plan = plan_run(request.adding({"output_dir": "."}, TYPED), open_folder=None)  # the Trainer owns the folder
+    plan = Plan(request.adding({"output_dir": "."}, TYPED), has_folder=False)  # the Trainer owns the folder
     data = plan.make_data()
     module = plan.make_module(data, module_class)
     module.make_optimizer, module.make_scheduler = optimizer or module.make_optimizer, scheduler

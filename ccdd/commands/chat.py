@@ -13,10 +13,9 @@ from rich.live import Live
 from rich.text import Text
 
 from ccdd.commands.outputs import SamplingOptions
-from ccdd.common.errors import UserError, require
+from ccdd.common.errors import UserError
 from ccdd.common.options import Bounded
 from ccdd.evaluation.tables import printable
-from ccdd.formats.checkpoint import locate
 from ccdd.options.layers import Request
 
 if TYPE_CHECKING:
@@ -81,10 +80,9 @@ def _converse(dialogue: "Dialogue", interactive: bool) -> None:
             print(f"Error: {error}" if isinstance(error, UserError) else dropped, file=sys.stderr)
 
 
-def run(request: Request) -> None:
+def chat(request: Request) -> None:
     settings = Settings.of(request.merge().config)
-    require(settings.checkpoint, "Say which model to talk to: checkpoint=<run folder, file or hub id>.")
-    location = locate(str(settings.checkpoint))
+    location = settings.locate("talk to")
 
     from ccdd.formats.loading import open_model
     from ccdd.models.dialogue import Dialogue

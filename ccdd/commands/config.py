@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from ccdd.common.errors import UserError, require
-from ccdd.common.nested import get
+from ccdd.common.errors import require
+from ccdd.common.nested import get, within
 from ccdd.common.registry import import_plugins
 from ccdd.options.arguments import CONFIGS, config_name, group_options, read_assignments
 from ccdd.options.layers import Layer, Merged, Request, UnknownOption, leaves
@@ -32,41 +32,36 @@ def import_named_plugins(request: Request) -> None:
     import_plugins(map(str, plugins))
 
 
+def _module(command: str) -> Any:
+    """It has a function of that name, and the dataclass of its options as `Settings`."""
+    return importlib.import_module(f"ccdd.commands.{config_name(command) or command}")
+
+
+def run_command(command: str, request: Request) -> None:
+    getattr(_module(command), command)(request)
+
+
 def _request(command: str, arguments: list[str], folder: str | None = None) -> Request:
-    kind = importlib.import_module(f"ccdd.commands.{command}").Settings
-    request = Request(kind, tuple(read_assignments(command, arguments, folder)))
+    request = Request(_module(command).Settings, tuple(read_assignments(command, arguments, folder)))
     import_named_plugins(request)
     return request
-
-
-def _hint(command: str, key: str, known: list[str]) -> str | None:
-    """Where an option that is unknown here does exist."""
-    if key.startswith("trainer.") and key.removeprefix("trainer.") in REPLACED:
-        return f"Use {REPLACED[key.removeprefix('trainer.')]} in its place."
-    groups = [group for group in ("task", "data", "logger") if group in known and group in ("task", key.split(".")[0])]
-    choices = [f"{group}={option}" for group in groups for option in group_options(group)]
-    owners = [choice for choice in choices if key in _request(command, [choice]).merge().known]
-    return f"It comes with {' or '.join(owners)}." if owners else None
 
 
 def read_request(command: str, arguments: list[str], folder: str | None = None) -> Request:
     """What `name=value` arguments ask of a command. `folder` holds the user's config files, laid out like ours."""
     request = _request(command, arguments, folder)
+    for name, option in REPLACED.items():
+        given = any(within(one.key, [f"trainer.{name}"]) for one in request.assignments)
+        require(not given, f"trainer.{name} is set by this command. Use {option} in its place.")
     try:
         request.merge(final=config_name(command) != "train" or not training.has_checkpoints(request.merge(False)))
-    except UnknownOption as error:
-        if hint := _hint(command, error.key, error.known):
-            raise UserError(f"There is no option {error.key} here. {hint}") from None
+    except UnknownOption as error:  # it may come with another choice of its group
+        groups = {"task", error.key.split(".")[0]} & {"task", "data", "logger"} & {*error.known}
+        choices = [f"{group}={option}" for group in sorted(groups) for option in group_options(group)]
+        owners = [choice for choice in choices if error.key in _request(command, [choice]).merge().known]
+        require(not owners, f"There is no option {error.key} here. It comes with {' or '.join(owners)}.")
         raise
     return request
-
-
-def read_settings(command: str, arguments: list[str], folder: str | None = None) -> dict[str, Any]:
-    """The options as plain values, without those that a checkpoint would add."""
-    merged = read_request(command, arguments, folder).merge(final=False)
-    if command == "train":
-        training.derive(merged)
-    return merged.config
 
 
 def list_options(command: str, arguments: list[str], folder: str | None = None) -> list[Option]:

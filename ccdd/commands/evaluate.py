@@ -11,9 +11,8 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from ccdd.commands.config import read_settings
-from ccdd.commands.devices import DeviceOptions, on_devices
-from ccdd.commands.outputs import EncoderLocation, output_folder, split_sampler
+from ccdd.commands.config import read_request
+from ccdd.commands.outputs import DeviceOptions, EncoderLocation, on_devices, output_folder, split_sampler
 from ccdd.common.errors import require
 from ccdd.common.options import validated
 from ccdd.common.registry import lookup
@@ -22,6 +21,7 @@ from ccdd.data.sources.build import make_source, source_class
 from ccdd.evaluation.settings import SpeedSettings, axis, settings_class
 from ccdd.formats.checkpoint import locate
 from ccdd.options.layers import Layer, Request
+from ccdd.training.options import FREE, UNRECORDED
 
 log = logging.getLogger(__name__)
 BESIDE_THE_SAMPLER = ("seeds", "num_samples", "steer", "away")
@@ -71,17 +71,17 @@ def expand_patterns(names: Sequence[str]) -> list[str]:
 def _untrained(task: SpeedSettings, seq_len: int | None) -> list[tuple[str, Any]]:
     """The name and spec of each model and size, as `ccdd train` would build it."""
     shared = [f"seq_len={seq_len or 128}", "p_prompt=0", f"block_length={task.block_length or 'null'}"]
-    configs = {
-        f"{model} {size}": read_settings("train", [f"model={model}", f"size={size}", *shared])
+    requests = {
+        f"{model} {size}": read_request("train", [f"model={model}", f"size={size}", *shared])
         for size, model in product(axis(task.size, "size"), axis(task.model, "model"))
     }
     from ccdd.training.assemble import untrained_spec
-    from ccdd.training.settings import train_settings
+    from ccdd.training.plan import settle
 
-    return [(name, untrained_spec(train_settings(one), task.vocab_size)) for name, one in configs.items()]
+    return [(name, untrained_spec(settle(one.merge()), task.vocab_size)) for name, one in requests.items()]
 
 
-def run(request: Request) -> None:
+def evaluate(request: Request) -> None:
     """A task is a registered function of (job, settings), whose annotation of `settings` checks its options."""
     config = (merged := request.merge()).config
     require(
@@ -110,7 +110,6 @@ def run(request: Request) -> None:
 
     from ccdd.evaluation.comparison.report import compare_runs
     from ccdd.evaluation.job import Job, json_values, write_results
-    from ccdd.training.changes import FREE, UNRECORDED
 
     with on_devices(settings, folder) as own_folder:
         job = Job(

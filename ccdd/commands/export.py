@@ -14,7 +14,6 @@ from ccdd.common.locks import LockHeld, file_lock
 from ccdd.common.options import validated
 from ccdd.common.storage import write_text
 from ccdd.data.caching import read_json
-from ccdd.formats.checkpoint import locate
 from ccdd.models.location import CONFIG, Loading
 from ccdd.options.layers import Request
 
@@ -58,12 +57,11 @@ def _staged(folder: Path) -> Iterator[Path]:
     shutil.rmtree(work)
 
 
-def run(request: Request) -> None:
+def export(request: Request) -> None:
     config = request.merge().config
-    require(config["checkpoint"] is not None, "Say which model to export: checkpoint=<run folder or .ckpt file>.")
     settings, folder = validated(Settings, config), output_folder(config, "export").resolve()
     _require_empty(folder)
-    location = locate(str(settings.checkpoint))
+    location = settings.locate("export")
 
     # Imported only now, so that a bad option is refused without waiting for torch.
     from ccdd.common.devices import pick_device

@@ -1,17 +1,20 @@
-"""The `ccdd` command. Nothing heavy is imported until the options have been read."""
+"""The `ccdd` command: its flags, its log and its errors. Nothing heavy is imported until the options are read."""
 
 import argparse
 import atexit
 import ctypes
 import gc
+import logging
 import os
 import platform
 import sys
+from collections.abc import Callable
 
 from ccdd import __version__
-from ccdd.common.errors import require
+from ccdd.common.errors import UserError
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+USAGE = "%(prog)s [flags] name=value ..."
 COMMANDS = {
     "train": "Train a model, or resume or fine-tune one.",
     "prepare": "Tokenize a run's text and encode its latents, before the job. It takes the options of `train`.",
@@ -48,70 +51,88 @@ def collect_seldom() -> None:
     atexit.register(gc.freeze)
 
 
-def _usage(command: str) -> str:
-    sweeps = command not in ("chat", "prepare")
-    usage = f"usage: ccdd {command} {'[-m] ' * sweeps}[--cfg] [--config-dir FOLDER] name=value ..."
-    flags = (
-        "-m runs the command for every combination of values such as seed=1,2,3, each in a folder inside output_dir.\n"
-        * sweeps
-        + "--cfg prints the settings, with where each comes from, and stops.\n"
-        + "--help after a group's choice, such as data=text or task=sweep, also explains its options."
-    )
-    return "\n\n".join([usage, COMMANDS[command], flags])
+class _Console(logging.Handler):
+    """Prints above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm.auto import tqdm
+
+        tqdm.write(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), sys.stderr)
 
 
-def _run(command: str, arguments: list[str]) -> None:
-    from ccdd.commands.config import help_text, read_request, settings_text
-    from ccdd.commands.jobs import Job, log_to_console
+def log_to_console() -> None:
+    logger = logging.getLogger("ccdd")
+    logger.handlers, logger.propagate = [_Console()], False
+    logger.setLevel(logging.INFO)
 
-    parser = argparse.ArgumentParser(f"ccdd {command}", add_help=False, allow_abbrev=False)
-    parser.add_argument("-h", "--help", action="store_true")
-    parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("--cfg", action="store_true")
-    parser.add_argument("-cd", "--config-dir")
-    flags, options = parser.parse_known_args(arguments)
+
+def exit_status(command: str, work: Callable[[], None]) -> int:
+    """Run `work`. An error that the user can fix is printed without a traceback."""
+    try:
+        work()
+        return 0
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return 141
+    except UserError as error:
+        message = str(error)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        where = f": {error.filename}" if error.filename else ""
+        message = f"{error.strerror}{where}\nCheck the path, its permissions and the free disk space."
+    except RuntimeError as error:
+        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
+            raise
+        message = f"the device ran out of memory. Set a lower {'micro_' * (command == 'train')}batch_size."
+    print(f"Error: {message}", file=sys.stderr)
+    return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("ccdd", epilog="`ccdd COMMAND --help` lists its options.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        own = commands.add_parser(name, usage=USAGE, help=summary, description=summary, add_help=False)
+        own.set_defaults(usage=own.format_help, multirun=False)
+        own.add_argument("-h", "--help", action="store_true", help="list the options, also of a choice like data=text")
+        if name not in ("chat", "prepare"):
+            own.add_argument("-m", "--multirun", action="store_true", help="sweep over values such as seed=1,2,3")
+        own.add_argument("--cfg", action="store_true", help="print the settings and where each comes from, and stop")
+        own.add_argument("-cd", "--config-dir", metavar="FOLDER", help="your own config files, laid out like ours")
+    return parser
+
+
+def _run(flags: argparse.Namespace, options: list[str]) -> None:
+    from ccdd.commands.config import help_text, read_request, run_command, settings_text
+
+    command, folder = flags.command, flags.config_dir
     if flags.cfg and "job" in options:  # Hydra's own spelling is `--cfg job`
         options.remove("job")
     if flags.help:
-        print(_usage(command), help_text(command, options, flags.config_dir), sep="\n\n")
+        print(flags.usage(), help_text(command, options, folder), sep="\n")
         return
     log_to_console()
     share_cores()
     keep_freed_memory()
     collect_seldom()
     if flags.multirun:
-        require(command != "chat", "A chat is one conversation. Leave out -m.")
-        require(command != "prepare", "Runs on the same text and encoder share their preparation. Leave out -m.")
         from ccdd.commands.multirun import plan_sweep
 
-        sweep = plan_sweep(command, options, flags.config_dir)
-        jobs, run = sweep.jobs, sweep.run
+        sweep = plan_sweep(command, options, folder)
+        requests, run = [job.request for job in sweep.jobs], sweep.run
     else:
-        job = Job(command, options, flags.config_dir, read_request(command, options, flags.config_dir))
-        jobs, run = [job], job.run
+        requests, run = [request := read_request(command, options, folder)], lambda: run_command(command, request)
     if flags.cfg:
-        print("\n---\n".join(settings_text(command, job.request) for job in jobs))
+        print("\n---\n".join(settings_text(command, request) for request in requests))
     else:
         run()
 
 
 def main(arguments: list[str] | None = None) -> int:
     """Returns the exit status."""
-    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if command == "--version":
-        print(__version__)
-        return 0
-    if command not in COMMANDS:
-        listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
-        text = f"usage: ccdd COMMAND name=value ...\n\n{listing}\n\n`ccdd COMMAND --help` lists its options."
-        if command in ("-h", "--help"):
-            print(text)
-            return 0
-        print(f"Error: there is no command {command!r}.\n{text}", file=sys.stderr)
-        return 2
-    from ccdd.commands.jobs import exit_status
-
+    flags, options = _parser().parse_known_args((sys.argv[1:] if arguments is None else arguments) or ["--help"])
     try:
-        return exit_status(command, lambda: _run(command, rest))
+        return exit_status(flags.command, lambda: _run(flags, options))
     except KeyboardInterrupt:
         return 130

@@ -6,8 +6,11 @@ import logging
 import os
 import re
 import signal
+import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import islice, product
 from math import prod
 from pathlib import Path
@@ -21,9 +24,9 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from ccdd.commands.config import import_named_plugins, read_request
+from ccdd.commands.config import import_named_plugins, read_request, run_command
 from ccdd.commands.evaluate import expand_patterns
-from ccdd.commands.jobs import Job, exit_status, log_to_console
+from ccdd.commands.main import exit_status, log_to_console
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.nested import within
 from ccdd.common.storage import fingerprint, write_text
@@ -39,12 +42,14 @@ from ccdd.options.arguments import (
     sort_arguments,
     split_items,
 )
-from ccdd.training.changes import FREE, UNRECORDED
-from ccdd.training.options import checked
+from ccdd.options.layers import Request
+from ccdd.training.options import FREE, UNRECORDED, checked
 
 log = logging.getLogger(__name__)
 LAUNCHER_OPTIONS = ("hydra/launcher", "hydra.launcher", "hydra.job.env_set")
 LAUNCHER_FOLDER = ".launcher"  # hidden, so that a glob over the sweep's folder finds only runs
+# Hydra's own logging and copies of the config would only repeat what each run writes.
+QUIET = ("hydra/job_logging=none", "hydra.output_subdir=null", "hydra.sweep.subdir=''")
 FINISHED = ".finished"
 MOST_RUNS = 10_000
 LONGEST_PART = 40  # characters of a value in a folder's name
@@ -96,105 +101,110 @@ def folder_name(arguments: list[str], swept: list[str], config: dict[str, Any]) 
     return name if len(name.encode()) <= LONGEST_NAME else f"{name[:LONGEST_PART]}-{fingerprint(name)}"
 
 
-def _marker(job: Job) -> Path:
-    return Path(job.config["output_dir"], FINISHED)
-
-
-def _inputs_key(job: Job) -> str:
-    """Changes with the settings, and when a checkpoint has trained on."""
-    given = job.config.get("checkpoint")
-    names = [os.path.expanduser(str(name)) for name in (given if isinstance(given, list) else [given])]
-    files = [file for name in names for pattern in (name, f"{name}/*/*.ckpt") for file in sorted(glob.glob(pattern))]
-    return fingerprint(job.arguments, str(job.config), [os.path.getmtime(file) for file in files])
-
-
-def _exit_status(job: Job) -> int:
-    if job.command == "train":
-        from ccdd.training.launch import starts_ranks
-
-        import_named_plugins(job.request)
-        several = starts_ranks(checked(job.request).trainer)
-    else:
-        several = job.config.get("devices", 1) != 1
-    if several:  # Lightning gives each rank this process's command line
-        return job.run_in_new_process()
-    try:
-        return exit_status(job.command, job.run)
-    finally:
-        if "torch._dynamo" in sys.modules:  # later runs would reach the limit on recompiling, and run uncompiled
-            sys.modules["torch"].compiler.reset()
-        gc.collect()
-
-
-def _run_job(job: Job) -> int:
-    """Training resumes by itself. Any other command leaves a marker until the whole sweep has finished."""
-    if job.command == "train":
-        return _exit_status(job)
-    key = _inputs_key(job)
-    if _marker(job).is_file() and _marker(job).read_bytes() == key.encode():
-        log.info(f"{job.config['output_dir']} is finished already.")
-        return 0
-    if (status := _exit_status(job)) == 0:
-        write_text(_marker(job), key)
-    return status
-
-
 @dataclass(frozen=True)
-class _LaunchedJobs:
-    """The function that a launcher pickles, and calls in each of its processes."""
+class Job:
+    """One run of a sweep."""
 
-    jobs: list[Job]
+    command: str
+    arguments: list[str]  # of the command, with its flags
+    request: Request  # what they ask for
 
-    def __call__(self, config: DictConfig) -> int:
-        log_to_console()
-        try:
-            status = _run_job(self.jobs[config.job])
-        except SystemExit as stop:  # training has saved by now
-            status = int(stop.code or 0)
-        if status == 128 + signal.SIGUSR2:  # which comes before the time limit, for submitit to requeue the job
-            signal.raise_signal(signal.SIGUSR2)
-        if status == 128 + signal.SIGTERM:  # preempted: without a result, the sweep waits for SLURM to requeue the job
-            sys.exit(status)
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.request.merge(final=False).config
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.config["output_dir"])
+
+    def run(self) -> int:
+        """Training resumes by itself. Any other command leaves a marker until the whole sweep has finished."""
+        import_named_plugins(self.request)  # again, since a launcher runs this in another process
+        if self.command == "train":
+            from ccdd.training.launch import ranks_to_start
+
+            return self._run_apart() if ranks_to_start(checked(self.request).trainer) else self._run_here()
+        given, marker = self.config["checkpoint"], self.folder / FINISHED
+        names = [os.path.expanduser(str(name)) for name in (given if isinstance(given, list) else [given])]
+        files = [file for name in names for found in (name, f"{name}/*/*.ckpt") for file in sorted(glob.glob(found))]
+        key = fingerprint(self.arguments, str(self.config), [*map(os.path.getmtime, files)])  # a model may train on
+        if marker.is_file() and marker.read_bytes() == key.encode():
+            log.info(f"{self.folder} is finished already.")
+            return 0
+        if (status := self._run_here() if self.config.get("devices", 1) == 1 else self._run_apart()) == 0:
+            write_text(marker, key)
         return status
+
+    def _run_here(self) -> int:
+        try:
+            return exit_status(self.command, lambda: run_command(self.command, self.request))
+        finally:
+            if "torch._dynamo" in sys.modules:  # later runs would reach the limit on recompiling, and run uncompiled
+                sys.modules["torch"].compiler.reset()
+            gc.collect()
+
+    def _run_apart(self) -> int:
+        """Lightning gives each rank its process's command line. An interrupted sweep gives the run time to save."""
+        command = [sys.executable, "-m", "ccdd", self.command, *self.arguments]
+        with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}) as process:
+            try:
+                return process.wait()
+            finally:
+                process.terminate()
+                process.wait()
+
+
+def _launched(jobs: list[Job], config: DictConfig) -> int:
+    """What a launcher calls in each of its processes."""
+    log_to_console()
+    try:
+        status = jobs[config.job].run()
+    except SystemExit as stop:  # training has saved by now
+        status = int(stop.code or 0)
+    if status == 128 + signal.SIGUSR2:  # which comes before the time limit, for submitit to requeue the job
+        signal.raise_signal(signal.SIGUSR2)
+    if status == 128 + signal.SIGTERM:  # preempted: without a result, the sweep waits for SLURM to requeue the job
+        sys.exit(status)
+    return status
 
 
 @dataclass(frozen=True)
 class Sweep:
     folder: Path
     jobs: list[Job]
-    hydra: DictConfig  # the first run's config, with Hydra's own section
-    context: HydraContext
+    launcher: list[str] | None  # Hydra's overrides, if they choose a launcher
 
     def run(self) -> None:
         """A run that fails does not stop the others."""
         for job in self.jobs:
             if job.command == "train":  # a bad value for the last run is refused before the first has trained for a day
                 checked(job.request)
-        local = self.hydra.hydra.launcher._target_.endswith(".BasicLauncher")
-        statuses = self._run_here() if local else self._launch()
-        failed = [Path(job.config["output_dir"]).name for job, code in zip(self.jobs, statuses, strict=True) if code]
-        logs = "Their messages are above." if local else f"Their logs are in {self.folder / LAUNCHER_FOLDER}."
+        statuses = list(self._launch(self.launcher) if self.launcher else self._run_here())
+        failed = [job.folder.name for job, status in zip(self.jobs, statuses, strict=True) if status]
+        logs = f"Their logs are in {self.folder / LAUNCHER_FOLDER}." if self.launcher else "Their messages are above."
         require(
             not failed,
             f"{len(failed)} of {len(self.jobs)} runs in {self.folder} did not finish: {', '.join(failed)}.\n"
             f"{logs} The same command resumes the sweep.",
         )
         for job in self.jobs:
-            _marker(job).unlink(missing_ok=True)
+            (job.folder / FINISHED).unlink(missing_ok=True)
         log.info(f"Finished the sweep in {self.folder}")
 
-    def _run_here(self) -> list[int]:
-        statuses = []
+    def _run_here(self) -> Iterator[int]:
         for number, job in enumerate(self.jobs, 1):
-            log.info(f"Run {number} of {len(self.jobs)}: {job.config['output_dir']}")
-            statuses.append(_run_job(job))
-            if statuses[-1] > 128:  # it was stopped by a signal
-                sys.exit(statuses[-1])
-        return statuses
+            log.info(f"Run {number} of {len(self.jobs)}: {job.folder}")
+            if (status := job.run()) > 128:  # it was stopped by a signal
+                sys.exit(status)
+            yield status
 
-    def _launch(self) -> list[int]:
+    def _launch(self, overrides: list[str]) -> list[int]:
         logs = self.folder / LAUNCHER_FOLDER
-        launcher = Plugins.instance().instantiate_launcher(self.context, _LaunchedJobs(self.jobs), self.hydra)
+        overrides = [*overrides, *QUIET, f"hydra.sweep.dir={quoted(str(logs))}"]
+        with composing():
+            config = compose(config_name(self.jobs[0].command), overrides, return_hydra_config=True)
+            context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
+        launcher = Plugins.instance().instantiate_launcher(context, partial(_launched, self.jobs), config)
         log.info(f"Launching {len(self.jobs)} runs in {self.folder}, and waiting for them. Their logs are in {logs}.")
         try:
             results = launcher.launch([[f"+job={number}"] for number in range(len(self.jobs))], initial_job_idx=0)
@@ -206,20 +216,13 @@ class Sweep:
         return [result.return_value for result in results]
 
 
-def _compose_with_hydra(command: str, overrides: list[str]) -> tuple[DictConfig, HydraContext]:
-    with composing():
-        config = compose(config_name(command), overrides, return_hydra_config=True)
-        return config, HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
-
-
 def _default_folder(command: str, arguments: list[str], swept: list[str]) -> Path:
     """Stays the same when a swept option gets more values, or training gets more steps."""
     ignored = (*FREE, *UNRECORDED) if command == "train" else UNRECORDED
     options = {key: value for key, _, value in (argument.partition("=") for argument in arguments)}
     binding = {key: value for key, value in options.items() if not within(key.lstrip("+"), ignored)}
     identity = {key: value for key, value in (binding | dict.fromkeys(swept)).items() if key != "seed"}
-    parent = Path("runs" if command == "train" else "outputs")
-    return parent / f"{command}-sweep-{fingerprint(identity)[:6]}"
+    return Path("runs" if command == "train" else "outputs", f"{command}-sweep-{fingerprint(identity)[:6]}")
 
 
 def plan_sweep(command: str, arguments: list[str], config_dir: str | None) -> Sweep:
@@ -232,23 +235,19 @@ def plan_sweep(command: str, arguments: list[str], config_dir: str | None) -> Sw
     arguments = [argument for argument in arguments if argument not in for_hydra]
     first = sort_arguments(command, expand(arguments, config_dir)[0][0], config_dir)
     overrides = [*first.for_hydra(config_dir), *for_hydra]
-    in_files: Any = _compose_with_hydra(command, overrides)[0].hydra.sweeper.get("params") or {}
-    arguments = [*(f"{key}={values}" for key, values in in_files.items()), *arguments]
+    with composing():
+        hydra = compose(config_name(command), overrides, return_hydra_config=True).hydra
+    arguments = [*(f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()), *arguments]
     runs, swept = expand(arguments, config_dir)
 
-    jobs: list[Job] = []
-    for run in runs:
-        config = read_request(command, run, config_dir).merge(final=False).config
-        if not jobs:
-            folder = Path(str(config["output_dir"] or _default_folder(command, arguments, swept))).expanduser()
-        run = [*run, f"output_dir={folder / folder_name(run, swept, config)}"]
-        jobs.append(Job(command, run, config_dir, read_request(command, run, config_dir)))
+    configs = [read_request(command, run, config_dir).merge(final=False).config for run in runs]
+    folder = Path(str(configs[0]["output_dir"] or _default_folder(command, arguments, swept))).expanduser()
+    for run, config in zip(runs, configs, strict=True):
+        run.append(f"output_dir={folder / folder_name(run, swept, config)}")
+    flags = [f"--config-dir={config_dir}"] if config_dir else []
+    jobs = [Job(command, [*flags, *run], read_request(command, run, config_dir)) for run in runs]
     require(
-        len({job.config["output_dir"] for job in jobs}) == len(jobs),
+        len({job.folder for job in jobs}) == len(jobs),
         "Two runs of this sweep would share a folder. Give each value once, and branch from runs of different names.",
     )
-    # Hydra's own logging and copies of the config would only repeat what each run writes.
-    quiet = ["hydra/job_logging=none", "hydra.output_subdir=null", "hydra.sweep.subdir=''"]
-    logs = f"hydra.sweep.dir={quoted(str(folder / LAUNCHER_FOLDER))}"
-    hydra, context = _compose_with_hydra(command, [*overrides, *quiet, logs])
-    return Sweep(folder, jobs, hydra, context)
+    return Sweep(folder, jobs, None if hydra.launcher._target_.endswith(".BasicLauncher") else overrides)

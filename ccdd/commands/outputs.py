@@ -1,16 +1,28 @@
-"""What `sample`, `evaluate` and `export` share. Importing it imports no torch, so a bad option is refused at once."""
+"""What `sample`, `evaluate`, `chat` and `export` share: options, an output folder and devices. It imports no torch."""
 
+import logging
+import os
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from pathlib import Path
+from traceback import format_exc
 from typing import Any, Self
 
-from ccdd.common.errors import require
+from pydantic import PositiveInt
+
+from ccdd.common.errors import UserError, require
 from ccdd.common.options import Precision, validated
 from ccdd.common.storage import fingerprint
-from ccdd.models.location import Loading
+from ccdd.formats.checkpoint import locate
+from ccdd.models.location import Loading, Location
 from ccdd.models.settings import ChatChoice, Quantize, Weights
 from ccdd.sampling.settings import Sampler
+
+PATIENCE = timedelta(days=1)  # a process that has done its part waits for the slowest
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,10 @@ class CheckpointOptions:
     checkpoint: str | None = None  # a run folder, a .ckpt file, an exported or outside model's folder, or a hub id
     weights: Weights = "auto"  # auto is ema, if the checkpoint has an average of its weights
     plugins: list[str] = field(default_factory=list)  # modules to import first, which register parts of your own
+
+    def locate(self, purpose: str) -> Location:
+        require(self.checkpoint, f"Say which model to {purpose}: checkpoint=<run folder, file or hub id>.")
+        return locate(str(self.checkpoint))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,3 +95,69 @@ def split_sampler(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
         for value in given if isinstance(given, list) else [given]:
             validated(Sampler, {} if value is None else {key: value})
     return options, {key: value for key, value in config.items() if key not in names}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceOptions(ModelOptions):
+    devices: PositiveInt = 1  # on each node: GPUs, or CPU processes, that share out the batches; changes no figure
+    num_nodes: PositiveInt = 1  # machines
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.is_alone or not (":" in self.device or self.device_map),
+            "With several devices, each process takes one of its own. Leave out device_map and device=cuda:N, and "
+            "choose the GPUs with CUDA_VISIBLE_DEVICES.",
+        )
+
+    @property
+    def is_alone(self) -> bool:
+        return self.devices * self.num_nodes == 1
+
+
+def _launch(options: DeviceOptions) -> bool:
+    """Returns whether this process is the first. From here on, `cuda` is its own GPU."""
+    from lightning.fabric import Fabric
+    from lightning.fabric.strategies import DDPStrategy
+
+    from ccdd.training.launch import check_launcher, cluster_environment
+
+    kind = options.loading().device.type
+    check_launcher(kind, options.devices, options.num_nodes)
+    for name in ("fabric.utilities", "pytorch.utilities"):  # their banners
+        logging.getLogger(f"lightning.{name}").setLevel(logging.WARNING)
+    strategy = DDPStrategy(cluster_environment=cluster_environment(), process_group_backend="gloo", timeout=PATIENCE)
+    fabric = Fabric(accelerator=kind, strategy=strategy, devices=options.devices, num_nodes=options.num_nodes)
+    fabric.launch()
+    return fabric.is_global_zero
+
+
+@contextmanager
+def on_devices(options: DeviceOptions, folder: Path) -> Iterator[Path]:
+    """Starts a process for each device, and yields where this one writes. Only the first one's output is kept."""
+    if options.is_alone:
+        yield folder
+        return
+    from torch.distributed import destroy_process_group
+
+    from ccdd.common.processes import SHARING, exchange
+
+    is_first = _launch(options)
+    with ExitStack() as stack:
+        stack.callback(destroy_process_group)
+        stack.callback(SHARING.reset, SHARING.set(True))
+        if not is_first:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+            stack.enter_context(redirect_stdout(nowhere))
+            stack.enter_context(redirect_stderr(nowhere))
+        try:
+            yield folder
+            exchange(None)
+        except Exception as error:
+            told = UserError(str(error)) if isinstance(error, UserError | OSError) else RuntimeError(format_exc())
+            if SHARING.get():  # or it has come from `exchange`, and all have it
+                with suppress(UserError, RuntimeError):
+                    exchange(told)
+            if is_first:  # the others end quietly, or their launcher would kill this one before it has told the cause
+                raise

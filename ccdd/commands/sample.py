@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from ccdd.commands.devices import DeviceOptions, on_devices
-from ccdd.commands.outputs import EncoderLocation, SamplingOptions, output_folder
+from ccdd.commands.outputs import DeviceOptions, EncoderLocation, SamplingOptions, on_devices, output_folder
 from ccdd.common.errors import require
 from ccdd.common.options import PRECISIONS, Bounded
 from ccdd.common.storage import fresh_path, write_text
 from ccdd.data.sources.reader import Prompt, read_prompts
-from ccdd.formats.checkpoint import locate
 from ccdd.models.location import Location
 from ccdd.options.layers import Request
 from ccdd.sampling.settings import Sampler
@@ -131,13 +129,12 @@ def _sample_into_folder(
         log.info(f"The probe gave up {sum(sample.stopped for sample in samples)} of them.")
 
 
-def run(request: Request) -> None:
+def sample(request: Request) -> None:
     config = request.merge().config
-    require(config["checkpoint"], "Say which model to sample from: checkpoint=<run folder, file or hub id>.")
     settings, folder = Settings.of(config), output_folder(config, "sample")
     prompts = [] if settings.prompt is None else [Prompt(settings.prompt, {})]
     if settings.prompt_file is not None:
         prompts = read_prompts(settings.prompt_file, settings.encoding)
-    location = locate(str(settings.checkpoint))
+    location = settings.locate("sample from")
     with on_devices(settings, folder) as own_folder:
         _sample_into_folder(settings, config, own_folder, location, prompts)

@@ -47,8 +47,6 @@ class DiffusionModule(OptimizingModule):
         encoder: Gives the latents' targets, if the method has any.
         recipe: How it is trained.
         run: Plain values that the checkpoint keeps beside the model, such as the config.
-        optimizer: A function of the parameters, in place of the recipe's optimizer.
-        scheduler: A function of the optimizer, in place of the recipe's schedule.
 
     Example:
         module, data = ccdd.build("model=mdit", "data=text", "data.train=my.txt")
@@ -57,16 +55,12 @@ class DiffusionModule(OptimizingModule):
 
     name: ClassVar[str | None] = None  # the value of the `model` option; None takes any
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        encoder: Encoder | None,
-        recipe: Recipe,
-        run: dict[str, Any],
-        optimizer: MakeOptimizer | None = None,
-        scheduler: MakeScheduler | None = None,
-    ) -> None:
-        super().__init__(recipe, optimizer, scheduler)
+    def __init__(self, spec: ModelSpec, encoder: Encoder | None, recipe: Recipe, run: dict[str, Any]) -> None:
+        super().__init__(recipe)
+        require(
+            self.name in (None, spec.name),
+            f"The run holds model={spec.name}, and {type(self).__name__} is for model={self.name}. Use its own class.",
+        )
         self.spec, self.encoder, self.run = spec, encoder, run
         torch.manual_seed(derive_seed("weights", recipe.seed))
         self.denoiser = build_network(spec.architecture)
@@ -74,7 +68,7 @@ class DiffusionModule(OptimizingModule):
         self.denoiser.activation_checkpointing = recipe.trainer.activation_checkpointing
         options, ends = recipe.rewards, spec.tokenizer.ends if spec.fills_rows else ()
         self.rewards = Rewards(self.method, self.denoiser, spec.sampler, options, ends) if options.names else None
-        self.failure: UserError | None = None  # of post-training, which must then stop
+        self.failure: UserError | None = None  # which stops the run, once its step is saved
         self.compiled, self.began_uncompiled = False, False  # `compile=auto` keeps a resumed run as it began
         self.latest: dict[str, float] = {}
         self._likelihoods: dict[int, Likelihoods] = {}  # for each dataloader that is being scored
@@ -93,12 +87,9 @@ class DiffusionModule(OptimizingModule):
         contents = read_checkpoint(find_checkpoint(checkpoint_path))
         run = {key: value for key, value in contents["ccdd"].items() if key not in ("format", "model", "resolved")}
         spec = ModelSpec.from_state(contents["ccdd"]["model"])
-        require(
-            cls.name in (None, spec.name),
-            f"{checkpoint_path} holds model={spec.name}, not {cls.name}. Open it with that class, or with ccdd.load.",
-        )
         encoder = None if spec.encoder is None else restore_encoder(spec.encoder, spec.tokenizer)
-        module = cls(spec, encoder, Recipe.stored(run["config"]), run, optimizer, scheduler)
+        module = cls(spec, encoder, Recipe.stored(run["config"]), run)
+        module.make_optimizer, module.make_scheduler = optimizer, scheduler
         module.load_state_dict(contents["state_dict"])
         return module.to(map_location)
 

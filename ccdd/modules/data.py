@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -22,7 +22,6 @@ from ccdd.data.store import ReadRows, Split, lost_text
 from ccdd.data.stream import Position, Stream, step_of
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.formats.checkpoint import read_checkpoint
-from ccdd.modules.read_ahead import ReadAhead
 
 log = logging.getLogger(__name__)
 ENDLESS = 2**31 - 1
@@ -35,20 +34,39 @@ def batches_done(trainer: Any) -> int:
     return (progress.current if trainer.overfit_batches else progress.total).processed
 
 
-@dataclass(frozen=True)
 class TrainingBatches:
     """Each pass goes on from where the Trainer stands. Given a length, Lightning stops there and never reads ahead."""
 
-    batches: Callable[[], Iterator[Batch]]
-    length: int
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self.batches()
+    def __init__(self, data: "TextDataModule", length: int) -> None:
+        self.data, self.length = data, length
+        self._batches: Iterator[Batch] = iter(())
+        self._next: Batch | Exception | None = None
 
     def __len__(self) -> int:
         return self.length
 
+    def __iter__(self) -> Iterator[Batch]:
+        self._batches, self._next = self.data._training_batches(), None
+        try:
+            while (error := self.next_error()) is None:
+                batch, self._next = cast(Batch, self._next), None
+                self.data._positions = batch.position or self.data._positions  # only one that is taken moves a stream
+                yield batch
+            raise error
+        finally:
+            self._batches = iter(())  # which ends the reading thread
 
+    def next_error(self) -> Exception | None:
+        """What reading the next batch raises, if anything. So it is known before the step that would meet it."""
+        if self._next is None:
+            try:
+                self._next = next(self._batches, None)
+            except Exception as error:
+                self._next = error
+        return self._next if isinstance(self._next, Exception) else None
+
+
+@dataclass(eq=False, repr=False)
 class TextDataModule(LightningDataModule):
     """Prepares its splits at once. A training batch is this rank's whole share of one optimizer step.
 
@@ -59,27 +77,19 @@ class TextDataModule(LightningDataModule):
         module, data = ccdd.build("model=mdlm", "data=text", "data.train=[a.txt,b.txt]", "data.weights=[3,1]")
     """
 
-    def __init__(
-        self,
-        source: Source,
-        tokenizer: Tokenizer,
-        seq_len: int,
-        batch_size: int,
-        eval_batch_size: int,
-        seed: int,
-        cache: Path,
-        valid_limit: int | None = None,
-        workers: int | None = None,
-    ) -> None:
+    source: Source
+    tokenizer: Tokenizer
+    seq_len: int
+    batch_size: int
+    eval_batch_size: int
+    seed: int
+    cache: Path
+    valid_limit: int | None = None
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
         super().__init__()
-        require(batch_size >= 1, f"batch_size is {batch_size}. Set it to 1 or more.")
-        self.source = source
-        self.tokenizer = tokenizer
-        self.seq_len = seq_len
-        self.batch_size = batch_size
-        self.eval_batch_size = eval_batch_size
-        self.seed = seed
-        self.valid_limit = valid_limit
+        source, tokenizer, seq_len, cache = self.source, self.tokenizer, self.seq_len, self.cache
         self.latents: list[ReadRows] = []  # [B, L, d] float16, by the rows of each of `train.parts`
         self.fill_latents: list[Callable[..., Any]] = []  # for each of them, (device, progress) → its latent cache
         self.figure_suffixes = ["", *(f"/{name}" for name in source.parts if len(source.parts) > 1)]
@@ -87,16 +97,16 @@ class TextDataModule(LightningDataModule):
             source.require_compatible(cache)
         self._text: Split | Stream
         if source.streaming:
-            self._text = Stream(source, tokenizer, seq_len, batch_size, seed, cache)
+            self._text = Stream(source, tokenizer, seq_len, self.batch_size, self.seed, cache)
             self._asked = self._text.turns
         else:
-            self._text = prepare(source, "train", tokenizer, seq_len, cache, workers)
+            self._text = prepare(source, "train", tokenizer, seq_len, cache, self.workers)
             parts = self._text.parts  # whose rows may differ in how many tokens they score
             rows = [share * len(part) / part.info["tokens"] for share, part in zip(source.shares, parts, strict=True)]
             self._asked = Turns.of([part.key for part in parts], rows)
         self._turns, self._positions = self._asked, list[Position]()
         self.train: Split | None = self._text if isinstance(self._text, Split) else None
-        self.valid: Split = prepare(source, "valid", tokenizer, seq_len, cache, workers)
+        self.valid: Split = prepare(source, "valid", tokenizer, seq_len, cache, self.workers)
         shares = self._asked.shares
         self.key: str = shares[0][0] if len(shares) == 1 else fingerprint(shares)
         if lossy := [split for split in (self.train, self.valid) if split and split.info["unknown_tokens"]]:
@@ -139,7 +149,7 @@ class TextDataModule(LightningDataModule):
         rows = max(1, tokens // self.seq_len)
         return self.sample_batch(rows if self.train is None else min(rows, len(self.train)))
 
-    def train_dataloader(self) -> ReadAhead:
+    def train_dataloader(self) -> TrainingBatches:
         """An epoch has as many rows as the corpus, rounded up to whole batches. A stream has no epochs."""
         rank_slots(self.batch_size, *self._ranks())
         trainer = self.trainer
@@ -152,11 +162,7 @@ class TextDataModule(LightningDataModule):
             ends = trainer.max_epochs == -1 or trainer.max_steps > 0 or trainer.limit_train_batches > 1
             require(ends, "A stream has no epochs. Give the Trainer max_steps or max_time, and a val_check_interval.")
         length = ENDLESS if by_steps or self.train is None else -(-len(self.train) // self.batch_size)
-        return ReadAhead(TrainingBatches(self._training_batches, length), self._hand_over)
-
-    def _hand_over(self, batch: Batch) -> None:
-        """Batches are read ahead, so only the one that training takes says where a stream stands."""
-        self._positions = batch.position or self._positions
+        return TrainingBatches(self, length)
 
     @property
     def valid_rows(self) -> np.ndarray:

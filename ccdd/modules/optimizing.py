@@ -71,10 +71,12 @@ class OptimizingModule(LightningModule):
 
     denoiser: Network
     rewards: Rewards | None
+    make_optimizer: MakeOptimizer | None = None  # in place of the recipe's optimizer
+    make_scheduler: MakeScheduler | None = None  # and of its schedule
 
-    def __init__(self, recipe: Recipe, optimizer: MakeOptimizer | None, scheduler: MakeScheduler | None) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         super().__init__()
-        self.recipe, self.make_optimizer, self.make_scheduler = recipe, optimizer, scheduler
+        self.recipe = recipe
         self.scheduled: Optimizer | None = None
         self.schedule_steps = recipe.max_steps
         self.grad_norm: Tensor | None = None  # before clipping; None while a step's batches accumulate

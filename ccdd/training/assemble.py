@@ -1,15 +1,14 @@
 """From settings to the method and the model's spec, and to the objects that the user names by `_target_`."""
 
+import logging
 from dataclasses import fields, replace
-from functools import partial
 from typing import Any, TypeVar
 
 import tokenizers
-import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
-from ccdd.backbones.architecture import ABILITIES, IMPORTED_FORMS, Architecture, matched_depth
+from ccdd.backbones.architecture import ABILITIES, IMPORTED_FORMS, Architecture, Lora, matched_depth
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.options import validated
 from ccdd.common.registry import lookup
@@ -24,8 +23,9 @@ from ccdd.models.spec import ModelSpec
 from ccdd.puzzles.source import PuzzleSource
 from ccdd.puzzles.spelling import Spelling
 from ccdd.training.settings import TARGET, TrainSettings
-from ccdd.training.start import base_offers, on_base
 
+log = logging.getLogger(__name__)
+CAUSAL_OFFERS, MASKED_OFFERS = {"causal", "no_latent"}, {"bidirectional", "latent", "no_latent", "blocks"}  # of a base
 Built = TypeVar("Built")
 
 
@@ -42,49 +42,33 @@ def instantiated(options: dict[str, Any], key: str, kind: type[Built], *argument
     return built
 
 
-def optimizer_maker(options: dict[str, Any] | None) -> Any:
-    """A function of the parameters, or None. It is tried on one weight, so that a mistake shows before the run."""
-    if options is None:
-        return None
-    make = partial(instantiated, options, "optimizer", torch.optim.Optimizer)
-    make(iter([torch.nn.Parameter(torch.zeros(2, 2))]))
-    return make
-
-
-def loops(settings: TrainSettings) -> int:
-    return settings.model.loops if "loops" in settings.needs else 1
-
-
 def asked_spelling(settings: TrainSettings, source: Source) -> Spelling | None:
     return source.fixed_spelling("causal" in settings.needs) if isinstance(source, PuzzleSource) else None
 
 
-def make_objective(settings: TrainSettings) -> Objective:
-    given = vars(settings) | vars(settings.loss)
-    values = {one.name: given[one.name] for one in fields(Objective)} | settings.loss.options
-    return validated(lookup("objective", settings.loss.name), values, "loss.options.")
-
-
-def make_method(settings: TrainSettings, tokenizer: Tokenizer) -> Method:
+def make_method(settings: TrainSettings, vocab_size: int, mask_id: int) -> Method:
     """Without a latent there is nothing to lag behind, so the tokens keep the one clock."""
     name, p_uniform = settings.model.name, settings.p_uniform if settings.noise == "gidd" else 0.0
     joint = {"lag": settings.schedule.lag, "latent_scale": settings.schedule.latent_scale, "path": settings.latent_path}
     joint["latents_only"] = method_class(name).latents_only
-    values = (joint if "latent" in settings.needs else {}) | settings.schedule.options
+    schedule = (joint if "latent" in settings.needs else {}) | settings.schedule.options
+    given = vars(settings) | vars(settings.loss)
+    objective = {one.name: given[one.name] for one in fields(Objective)} | settings.loss.options
     return build_method(
         name,
-        TokenProcess(tokenizer.vocab_size, tokenizer.mask_id, settings.noise, p_uniform),
-        validated(lookup("schedule", settings.schedule.name), values, "schedule.options."),
-        make_objective(settings),
+        TokenProcess(vocab_size, mask_id, settings.noise, p_uniform),
+        validated(lookup("schedule", settings.schedule.name), schedule, "schedule.options."),
+        validated(lookup("objective", settings.loss.name), objective, "loss.options."),
         settings.method.options,
         settings.block_length,
     )
 
 
 def _require_offered(method: Method, architecture: Architecture, name: str) -> None:
-    base = architecture.base
-    offers = lookup("backbone", architecture.kind).offers if base is None else base_offers(base)
-    network = f"the backbone {architecture.kind}" if base is None else base.name
+    if (base := architecture.base) is None:
+        network, offers = f"the backbone {architecture.kind}", lookup("backbone", architecture.kind).offers
+    else:
+        network, offers = base.name, CAUSAL_OFFERS if base.causal else MASKED_OFFERS
     for need, meaning in ABILITIES.items():
         needed = need in method.needs or (need == "memory" and architecture.memory)
         require(
@@ -93,15 +77,50 @@ def _require_offered(method: Method, architecture: Architecture, name: str) -> N
         )
 
 
+def _on_base(
+    settings: TrainSettings, ours: Architecture, earlier: Architecture, tokenizer: Tokenizer, layout: str
+) -> Architecture:
+    """`ours` is what the settings describe, and `earlier` is the outside model, or one that was tuned from it."""
+    base, chosen = earlier.base, settings.lora
+    assert base is not None
+    require(
+        settings.seq_len <= base.window,
+        f"seq_len is {settings.seq_len}, but {base.name} reads only {base.window} tokens"
+        + (" before LongRoPE rescales its positions. Lower it." if "longrope" in str(base.config) else ". Lower it."),
+    )
+    require(
+        not chosen.rank or settings.optimizer.name != "muon",
+        "Muon trains whole matrices, which lora.rank freezes. Use optimizer=adamw.",
+    )
+    end = tokenizer.chat.end if layout == "chat" and tokenizer.chat.end != tokenizer.eos_id else None
+    added = (base.lora.experts, base.lora.end_of_turn) if base.lora else (True, end)
+    lora = Lora(chosen.rank, chosen.alpha or chosen.rank, chosen.targets, *added) if chosen.rank else None
+    require(
+        lora == base.lora or earlier.kind == "outside" or (base.frozen and base.lora is None),
+        f"{settings.checkpoint} was trained with other lora options. Leave them out, or start from its export:\n"
+        f"ccdd export checkpoint={settings.checkpoint}",
+    )
+    if settings.model.dropout and lora is None:
+        log.warning("model.dropout does nothing here: it needs lora.rank. The base keeps the dropout of its config.")
+    require(
+        base.causal == (settings.model.name == "ar"),
+        f"{settings.checkpoint} has {'causal' if base.causal else 'full'} attention. Start from {base.name}.",
+    )
+    framed = layout != "chat" or tokenizer.chat.is_plain
+    base = replace(base, lora=lora, frozen=lora is not None, framed=framed)
+    return replace(ours, kind="pretrained", base=base, cond_dim=ours.cond_dim if ours.latent_dim else 0)
+
+
 def make_spec(
     settings: TrainSettings, tokenizer: Tokenizer, layout: str, encoder: Encoder | None, earlier: ModelSpec | None
 ) -> ModelSpec:
-    method, latent_dim = make_method(settings, tokenizer), 0 if encoder is None else encoder.dim
+    method = make_method(settings, tokenizer.vocab_size, tokenizer.mask_id)
+    latent_dim = 0 if encoder is None else encoder.dim
     kind = settings.model.backbone or method.backbone
     architecture = settings.architecture(kind, tokenizer.vocab_size, tokenizer.mask_id, latent_dim)
-    architecture = method.fitted(replace(architecture, loops=loops(settings)), table=isinstance(encoder, LookupEncoder))
+    architecture = method.fitted(replace(architecture, loops=settings.loops), table=isinstance(encoder, LookupEncoder))
     if earlier is not None and earlier.architecture.base is not None:
-        architecture = on_base(settings, architecture, earlier.architecture, tokenizer, layout)
+        architecture = _on_base(settings, architecture, earlier.architecture, tokenizer, layout)
     elif earlier is not None:
         require(
             not settings.lora.rank,
@@ -117,15 +136,13 @@ def make_spec(
         depth = earlier.architecture.depth if same_blocks else matched_depth("mmdit", earlier.architecture.depth)
         architecture = replace(architecture, depth=depth, **kept)
     _require_offered(method, architecture, settings.model.name)
-    sampler = settings.sampler
-    sampler = replace(sampler, reveal=method.default_reveal) if sampler.reveal == "auto" else sampler
-    validated(method.rule(sampler).Options, sampler.reveal_options, "sampler.reveal_options.")
+    validated(method.rule(settings.sampler).Options, settings.sampler.reveal_options, "sampler.reveal_options.")
     return ModelSpec(
         name=settings.model.name,
         architecture=architecture,
         method=method,
         latent_masking=settings.latent_masking,
-        sampler=sampler,
+        sampler=settings.sampler,
         tokenizer=tokenizer,
         seq_len=settings.seq_len,
         layout=layout,

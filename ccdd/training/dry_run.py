@@ -25,7 +25,7 @@ from ccdd.options.layers import Request
 from ccdd.training import assemble
 from ccdd.training.disk import checkpoint_bytes, checkpoint_count, why_uncached
 from ccdd.training.launch import local_devices
-from ccdd.training.plan import Plan, plan_run
+from ccdd.training.plan import Plan
 from ccdd.training.rehearsal import small_trial
 from ccdd.training.settings import TrainSettings
 
@@ -161,6 +161,6 @@ def estimate(plan: Plan) -> Costs:
 
 
 def dry_run(request: Request) -> None:
-    plan = plan_run(request)
+    plan = Plan(request)
     print_table(f"Dry run of {plan.folder.path}", ["", ""], [row for row in estimate(plan).table.items() if row[1]])
     log.info("No text was read. `ccdd prepare` with the same options checks and prepares it.")

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,17 +19,17 @@ from ccdd.common.locks import LockHeld, file_lock
 from ccdd.common.storage import remove_partial_files, set_aside, write_text
 from ccdd.data.caching import read_json
 from ccdd.formats.checkpoint import BEST, FOLDER, LAST, PREVIOUS, DamagedCheckpoint, find_checkpoint, read_checkpoint
-from ccdd.training.changes import UNRECORDED
-from ccdd.training.launch import is_first_rank
+from ccdd.training.options import UNRECORDED
 
 log = logging.getLogger(__name__)
-CONFIG, COMMITS, LOCK, RUN_ID = "config.yaml", "commits.json", ".lock", ".run_id"
+CONFIG, COMMITS, LOCK = "config.yaml", "commits.json", ".lock"
 SIDE_FILES = (history.FILE, progress.PLOT, validation.SAMPLES_FILE)  # training writes them, and never depends on them
 
 
 @contextmanager
 def claimed(path: Path) -> Iterator[None]:
     """Keeps other commands out of a run's folder. If this makes the folder and nothing is written, it is removed."""
+    require(path.is_dir() or not path.exists(), f"output_dir={path} is a file. Give a folder.")
     made = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(parents=True, exist_ok=True)
     with ExitStack() as lock:
@@ -63,8 +62,7 @@ class RunFolder:
         self.commits: dict[str, str] = {}  # of the hub, by what was asked for
         if is_used:
             self._find_checkpoint()
-        if is_used and not self.stored:
-            self._require_ours()
+        self.run_id: str = self.stored.get("run_id") or uuid.uuid4().hex[:12]  # for wandb; a branch has its own
 
     def _go_on_from(self, file: Path, contents: dict[str, Any]) -> None:
         self.resume_from, self.step, self.stored = file, contents["global_step"], contents["ccdd"]
@@ -91,14 +89,18 @@ class RunFolder:
                 continue
             self._go_on_from(file, contents)
             if damaged:
-                log.warning(
-                    f"Cut off or damaged: {', '.join(damaged)}. Going back to {file.name}, of step {self.step}."
-                )
+                log.warning(f"Cut off or damaged: {', '.join(damaged)}. Going back to {file.name} (step {self.step}).")
             return
         require(
             not damaged,
             f"Every checkpoint of this run is cut off or damaged: {', '.join(damaged)}.\n"
             "Restore one from a copy, or start again in another output_dir.",
+        )
+        config = self._written_config()  # a run starts afresh here, unless that would displace another program's files
+        require(
+            (isinstance(config, dict) and "checkpoint_every" in config)
+            or not any((self.path / name).exists() for name in (CONFIG, history.FILE)),
+            f"{self.path} holds a {CONFIG} or {history.FILE} that is not from a CCDD run. Choose another output_dir.",
         )
 
     @property
@@ -110,14 +112,6 @@ class RunFolder:
             return yaml.safe_load((self.path / CONFIG).read_text(encoding="utf-8-sig"))
         except (yaml.YAMLError, ValueError, OSError, RecursionError):
             return None
-
-    def _require_ours(self) -> None:
-        """A folder without a checkpoint starts afresh, unless that would replace the files of another program."""
-        config, taken = self._written_config(), any((self.path / name).exists() for name in (CONFIG, history.FILE))
-        require(
-            not taken or (self.path / RUN_ID).exists() or (isinstance(config, dict) and "checkpoint_every" in config),
-            f"{self.path} holds a {CONFIG} or {history.FILE} that is not from a CCDD run. Choose another output_dir.",
-        )
 
     def prepare(self, config: dict[str, Any]) -> None:
         """Clear the way for training, and record its settings. Earlier ones are kept as config.1.yaml and so on."""
@@ -135,17 +129,6 @@ class RunFolder:
             with suppress(UserError):
                 rows = history.read_history(self.resume_from.parent.parent).items()
                 history.write_history(self.path, {step: figures for step, figures in rows if step <= self.step})
-
-    def run_id(self) -> str:
-        """Names the run to wandb. It is kept from the first start, before any checkpoint exists."""
-        file = self.path / RUN_ID
-        if self.stored and not self.is_new_branch:
-            return self.stored["run_id"]
-        if not is_first_rank():
-            return ""  # only the first rank logs and saves
-        if not (file.is_file() and re.fullmatch(rb"\w+", file.read_bytes())):
-            write_text(file, uuid.uuid4().hex[:12])
-        return file.read_text()
 
     def pin(self, repo_type: RepoType, name: str, revision: str | None) -> str | None:
         """The run's commit of a name on the hub, or None for a folder.

@@ -13,18 +13,15 @@ from lightning.pytorch.plugins.environments import (
 )
 
 from ccdd.common.devices import pick_device
-from ccdd.common.errors import UserError, require
+from ccdd.common.errors import require
 from ccdd.training.settings import TrainerSettings, TrainSettings
 
 
 def _started_by_srun() -> bool:
     """Whether this is one of several tasks. A shell or script in an allocation sees SLURM_NTASKS too, but is alone."""
-    if int(os.environ.get("SLURM_NTASKS", 1)) == 1:
-        return False
-    if "SLURM_JOB_ID" not in os.environ:
-        return SLURMEnvironment.detect()
     step = os.environ.get("SLURM_STEP_ID", "")  # the step of salloc's shell is negative, or just under 2**32
-    return step.isdigit() and int(step) < 2**31 and "SLURM_PTY_PORT" not in os.environ
+    is_task = step.isdigit() and int(step) < 2**31 and "SLURM_PTY_PORT" not in os.environ
+    return is_task and int(os.environ.get("SLURM_NTASKS", 1)) > 1
 
 
 def _started_as_pods() -> bool:
@@ -52,13 +49,7 @@ def is_first_rank() -> bool:
     cluster = cluster_environment()
     if isinstance(cluster, LightningEnvironment):  # which learns its global rank only from a Trainer
         return cluster.node_rank() == cluster.local_rank() == 0
-    try:
-        return cluster.global_rank() == 0
-    except KeyError as error:
-        raise UserError(
-            f"The launcher has started {cluster.world_size()} processes, but has not set {error.args[0]} for this one. "
-            "Start the command with srun or torchrun, or unset the launcher's variables."
-        ) from None
+    return cluster.global_rank() == 0
 
 
 def local_devices(settings: TrainerSettings, device: torch.device) -> int:
@@ -71,18 +62,10 @@ def local_devices(settings: TrainerSettings, device: torch.device) -> int:
     return int(settings.devices)
 
 
-def starts_ranks(settings: TrainerSettings) -> bool:
-    """Whether Lightning will start further ranks, each by repeating this process's command line."""
-    several = local_devices(settings, pick_device(settings.accelerator)) > 1
-    return several and not cluster_environment().creates_processes_externally
-
-
-def idle_gpus(settings: TrainerSettings) -> int:
-    """How many GPUs this process may use beside its own. Under a launcher, each has its own process."""
-    device = pick_device(settings.accelerator)
-    if device.type == "cpu" or "LOCAL_RANK" in os.environ or _started_by_srun():
-        return 0
-    return min(local_devices(settings, device), torch.cuda.device_count()) - 1
+def ranks_to_start(settings: TrainerSettings) -> int:
+    """How many processes this one starts beside itself. Under a launcher, each device has its own already."""
+    others = local_devices(settings, pick_device(settings.accelerator)) - 1
+    return 0 if cluster_environment().creates_processes_externally else others
 
 
 def gloo_interface() -> str:
@@ -106,49 +89,48 @@ def gloo_interface() -> str:
     return str(address)
 
 
-def check_launcher(local: int, nodes: int) -> None:
-    """Without this, each process could train alone into the same folder, or wait for ranks that never start."""
-    cluster = cluster_environment()
+def check_launcher(kind: str, local: int, nodes: int, section: str = "") -> None:
+    """Without this, each process could train alone into the same folder, or wait for ranks that never start.
+
+    `local` and `nodes` are the options `devices` and `num_nodes`, whose names begin with `section`.
+    """
+    cluster, found = cluster_environment(), torch.cuda.device_count()
+    require(kind == "cpu" or local <= found, f"{section}devices is {local}, but {found} GPUs are visible.")
+    wanted = f"{section}devices × {section}num_nodes is {local} × {nodes}. Start one process for each device"
     if isinstance(cluster, LightningEnvironment):
         require(
             nodes == 1 or "MASTER_ADDR" in os.environ,
-            f"trainer.num_nodes is {nodes}, but nothing has started the other nodes. Put srun or torchrun before the "
+            f"{section}num_nodes is {nodes}, but nothing has started the other nodes. Put srun or torchrun before the "
             "command, or set MASTER_ADDR, MASTER_PORT and NODE_RANK on each node.",
         )
         require(
             cluster.node_rank() < nodes,
-            f"The environment makes this node number {cluster.node_rank()}, but trainer.num_nodes is {nodes}. "
+            f"The environment makes this node number {cluster.node_rank()}, but {section}num_nodes is {nodes}. "
             "Raise it, or unset NODE_RANK and GROUP_RANK.",
         )
-        if cluster.creates_processes_externally:  # LOCAL_RANK is set, so Lightning will start no other rank
-            started = int(os.environ.get("WORLD_SIZE", local * nodes))
-            require(
-                started == local * nodes and cluster.local_rank() < local,
-                f"LOCAL_RANK={cluster.local_rank()} says that a launcher has started the processes, but it and "
-                f"WORLD_SIZE do not fit trainer.devices × trainer.num_nodes, which is {local} × {nodes}. "
-                "Start one process for each device, or unset LOCAL_RANK.",
-            )
-        return
-    on_each_node = {SLURMEnvironment: os.environ.get("SLURM_NTASKS_PER_NODE"), KubeflowEnvironment: "1"}
-    started_here = on_each_node.get(type(cluster)) or str(local)
-    require(
-        cluster.world_size() == local * nodes and started_here == str(local),
-        f"The launcher started {cluster.world_size()} processes, but trainer.devices × trainer.num_nodes is {local} × "
-        f"{nodes}. Start one process for each device, and let each process see all the GPUs of its node.",
-    )
-
-
-def world_size(settings: TrainSettings, device: torch.device) -> int:
-    """The number of ranks, once it is checked against the launcher, the devices and the batch."""
-    chosen, local = settings.trainer, local_devices(settings.trainer, device)
-    count = local * chosen.num_nodes
-    if device.type == "cuda":
-        needed = max(chosen.devices) + 1 if isinstance(chosen.devices, list) else local
-        found = torch.cuda.device_count()
-        require(needed <= found, f"trainer.devices is {chosen.devices}, but {found} GPUs are visible.")
-    check_launcher(local, chosen.num_nodes)
-    if chosen.num_nodes > 1:
+        started = int(os.environ.get("WORLD_SIZE", local * nodes))
+        require(  # under LOCAL_RANK, Lightning will start no other rank
+            not cluster.creates_processes_externally or (started == local * nodes and cluster.local_rank() < local),
+            f"LOCAL_RANK={cluster.local_rank()} says that a launcher has started {started} processes, but {wanted}, "
+            "or unset LOCAL_RANK.",
+        )
+    else:
+        on_each_node = {SLURMEnvironment: os.environ.get("SLURM_NTASKS_PER_NODE"), KubeflowEnvironment: "1"}
+        require(
+            cluster.world_size() == local * nodes and on_each_node.get(type(cluster)) in (None, str(local)),
+            f"The launcher started {cluster.world_size()} processes, but {wanted}, which sees all its node's GPUs.",
+        )
+    if nodes > 1:
         gloo_interface()
+
+
+def check_ranks(settings: TrainSettings, device: torch.device) -> None:
+    """Their number must agree with the launcher, the devices and the batch."""
+    local, nodes = local_devices(settings.trainer, device), settings.trainer.num_nodes
+    check_launcher(device.type, local, nodes, "trainer.")
+    count, chosen, found = local * nodes, settings.trainer.devices, torch.cuda.device_count()
+    if isinstance(chosen, list):
+        require(max(chosen) < found, f"trainer.devices is {chosen}, but {found} GPUs are visible.")
     require(
         settings.batch_size >= count,
         f"batch_size={settings.batch_size} counts all devices, and there are {count}. Raise it to at least that.",
@@ -157,4 +139,3 @@ def world_size(settings: TrainSettings, device: torch.device) -> int:
         settings.trainer.strategy != "fsdp" or settings.batch_size % count == 0,
         f"Sharded devices must take the same passes. Make batch_size={settings.batch_size} a multiple of {count}.",
     )
-    return count

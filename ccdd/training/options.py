@@ -1,21 +1,34 @@
-"""From what `ccdd train` is asked for to a run's options: a checkpoint's layers, and the values that follow."""
+"""A run's options beside a checkpoint's: what it takes over, what it may change, and the values that follow."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from ccdd.common.errors import require
+from ccdd.common.hub import is_commit
 from ccdd.common.nested import flatten, get, within
 from ccdd.common.storage import fingerprint
-from ccdd.data.sources.build import make_source
+from ccdd.encoders.settings import kind_of
 from ccdd.options.arguments import NAMES, SPELLINGS
 from ccdd.options.layers import OWNERS, TYPED, Assignment, Layer, Merged, Origin, Request
-from ccdd.options.schema import option_names
-from ccdd.training.changes import FREE, UNRECORDED, changed_lines
-from ccdd.training.settings import LightningArguments, TrainSettings, train_settings
+from ccdd.options.schema import defaults, option_names
+from ccdd.training.settings import TARGET, LightningArguments, TrainSettings, train_settings
 
 log = logging.getLogger(__name__)
+# These describe the invocation, not the run.
+UNRECORDED = ("output_dir", "dry_run", "estimate_for", "allow_changes")
+# These leave every weight as it would have been, to rounding. Under a decay max_steps does not, but extending a run
+# is what it is for.
+FREE = (
+    *("max_steps", "budget", "micro_batch_size", "log_every", "validate_every", "checkpoint_every", "milestone_every"),
+    *("probe", "icl", "plugins", "callbacks"),
+    *("validation", "sampler", "trainer", "logger", "cache_dir", "workers", "encoder.cache", "optimizer.max_skips"),
+    *("data.bad_records", "data.max_bad_records"),  # the data's key shows whether they change the text
+)
+TUNABLE = ("optimizer", "loss", "p_r", "p_drop", "p_prompt", "ema", "model.dropout", "data", "rewards", "sampler")
+OPTIMIZER_KIND = ("optimizer.name", "optimizer._target_")  # another optimizer cannot use the stored state
 # These describe the machine, or name code to run, so no stored file ever supplies them.
 NEVER_TAKEN = (
     *(*UNRECORDED, "trainer", "logger", "callbacks", "plugins", "cache_dir", "workers"),
@@ -45,6 +58,21 @@ NAMING_DATA = (
     *("streaming_valid_documents", "name", "config", "revision", "train_split", "valid_split", "spelling", "seed"),
     *("train_size", "valid_size", "test_size"),
 )
+
+
+def without_import_paths(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a checkpoint keeps. The folder's config.yaml has the rest."""
+    kept = {key: value for key, value in config.items() if key not in ("plugins", "callbacks")}
+    if target := get(config, f"optimizer.{TARGET}"):  # its bare name tells whether a resumed run has changed it
+        kept["optimizer"] = config["optimizer"] | {TARGET: str(target).rpartition(".")[2]}
+    return kept | {"logger": {}} if get(config, f"logger.{TARGET}") else kept
+
+
+def changed_lines(old: dict[str, Any], merged: Merged) -> dict[str, str]:
+    """Key → a line about it. An option that only one side has belongs to another choice, such as a kind of data."""
+    before, after = (flatten(without_import_paths(config)) for config in (old, merged.config))
+    changed = (key for key in after if key in before and before[key] != after[key] and key not in UNRECORDED)
+    return {key: f"  {key}: {before[key]} → {after[key]} ({merged.origin(key).name})" for key in changed}
 
 
 def _with_layer(request: Request, stored: dict[str, Any], origin: Origin, kept: list[str]) -> Request:
@@ -117,12 +145,69 @@ def with_stored(request: Request, stored: dict[str, Any], branch_step: int | Non
     return merged
 
 
-def derive(merged: Merged, complete: bool = False, holds_out: bool = True) -> None:
-    """Sets each option that follows from others. Nothing changes one afterwards.
+def names_other_data(old: dict[str, Any], merged: Merged) -> bool:
+    typed = [key for key in merged.origins if within(key, ["data"]) and merged.layer(key) == Layer.TYPED]
+    return any(get(old, key) != get(merged.config, key) for key in typed)
 
-    Unless the options are to be `complete`, those that need torch or the file system are left as they are.
-    `holds_out` says that validation may not score the training text.
+
+def check_resume(
+    old: dict[str, Any], merged: Merged, where: str, other_text: Collection[str], branch: bool
+) -> list[str]:
+    """Refuse another run's settings, and return the lines that describe the allowed changes.
+
+    Data options are judged by `other_text`, the splits whose tokens have changed, so a corpus may move.
+    An option that the run predates had its default.
+    A new `branch` may also have its own decay, and any data that it names.
     """
+    predated = {key: value for key, value in defaults(TrainSettings).items() if key in merged.typed}
+    new, changes = merged.config, changed_lines(old and predated | old, merged)
+    other_text = () if branch and names_other_data(old, merged) else other_text
+    free = [key for key in FREE if not (key == "sampler" and new["reward"])] + ([] if other_text else ["data"])
+    free += ["branch", "optimizer.decay", "optimizer.decay_steps"] if branch else []
+    refused = {key: line for key, line in changes.items() if not within(key, free)}
+    if other_text:
+        refused["data"] = f"  the {' and the '.join(other_text)} text, or its tokens, are not the same"
+        refused["data"] += " (if the hub has moved on, set data.revision)" if new["data"]["kind"] == "hub" else ""
+    tunable = all(within(key, TUNABLE) and key not in OPTIMIZER_KIND for key in refused)
+    if "loss.name" in refused and "jumps" in (old["loss"]["name"], new["loss"]["name"]):
+        tunable = False  # a jumping network has weights of its own
+    fix = "pass allow_changes=true to go on with these" if tunable else "leave these options out to resume it"
+    advice = f"For the branch, {fix}." if branch else f"Choose another output_dir, or {fix}."
+    require(
+        not refused or (tunable and new["allow_changes"]),
+        "\n".join([f"{where} holds a run with other settings:", *refused.values(), advice]),
+    )
+    return list(changes.values())
+
+
+def with_new_places(before: dict[str, Any], config: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+    """The run's settings `before`, with the names and revisions of `config` where those may stand in.
+
+    `model` is the checkpoint's. A tokenizer is compared here, and an encoder's weights when it is restored.
+    """
+    from ccdd.data.tokenizers.tokenizer import Tokenizer, load_separators
+
+    encoder = model["encoder"]
+    has_hash = encoder is not None and kind_of(encoder.get("kind"), encoder["name"]) == "contextual"
+    moved = dict(before)
+    for section in ("encoder", "tokenizer"):
+        old, new = ({key: settings[section][key] for key in ("name", "revision")} for settings in (before, config))
+        if old == new or {old["name"], new["name"]} & {None, "bpe", "chars"}:
+            continue
+        if section == "encoder" and encoder is not None:
+            # Under the same name only a commit is looked up: for a branch, the stored commit would be loaded.
+            accepted = has_hash and (new["name"] != old["name"] or is_commit(new["revision"] or old["revision"]))
+        else:
+            ours = Tokenizer.from_state(model["tokenizer"]).fingerprint
+            accepted = any(theirs.fingerprint == ours for theirs in load_separators(new["name"], new["revision"]))
+        if accepted:
+            moved[section] = before[section] | new
+            log.info(f"Looking for the run's {section} at {new['name']}.")
+    return moved
+
+
+def derive(merged: Merged) -> None:
+    """Sets each option that follows from others. `plan.settle` adds those that need torch or the file system."""
     config, layer = merged.config, merged.layer
     optimizer, data = config["optimizer"], config["data"]
     rate = "rates.muon" if optimizer["name"] == "muon" and not optimizer["_target_"] else "rates.adamw"
@@ -145,36 +230,6 @@ def derive(merged: Merged, complete: bool = False, holds_out: bool = True) -> No
     for argument in fields(LightningArguments):  # a run records only those that it sets
         if not any(within(key, [f"trainer.{argument.name}"]) for key in merged.origins):
             config["trainer"].pop(argument.name, None)
-    if not complete:
-        return
-    require(
-        None in (config["budget"], config["max_steps"]) or layer("budget") < Layer.TYPED,
-        "budget and max_steps both set the run's length. Give one of them.",
-    )
-    if holds_out and make_source(data).trains_on_validation:
-        log.warning("data.train and data.valid are the same text, so its end is held out instead (data.holdout).")
-        merged.derive("data.valid", None, "data.train")
-    source = make_source(data)
-    config["data"] = source.settings()  # with absolute paths, so that a checkpoint finds its text from any folder
-    for section in (config["encoder"], config["tokenizer"]):
-        if isinstance(section["name"], str) and Path(section["name"]).expanduser().is_dir():
-            section["name"] = str(Path(section["name"]).expanduser().resolve())
-    settings = train_settings(config)
-
-    from ccdd.training import assemble
-
-    if config["max_steps"] is None:
-        cost = assemble.make_objective(settings).cost(assemble.loops(settings))
-        merged.derive("max_steps", max(1, round(config["budget"] / cost)), "budget")
-    decay, room = settings.optimizer.decay_steps, config["max_steps"] - settings.optimizer.warmup_steps
-    require(
-        decay is None or decay <= room,
-        f"optimizer.decay_steps is {decay}, but only {max(0, room)} steps follow the warm-up. Lower it.",
-    )
-    if (spelling := assemble.asked_spelling(settings, source)) is not None:
-        if "seq_len" in merged.typed and settings.seq_len != spelling.length:
-            log.warning(f"seq_len does nothing here: the rows of data.spelling=fixed have {spelling.length} tokens.")
-        merged.derive("seq_len", spelling.length, "data.spelling")
 
 
 def run_folder(asked: Merged) -> Path:

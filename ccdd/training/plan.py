@@ -1,15 +1,16 @@
 """From a command's config to a run, as `ccdd train`, `prepare`, `check` and `ccdd.build` all settle it."""
 
 import logging
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
-from ccdd.backbones.latent_evidence import EvidenceHead
-from ccdd.callbacks.rewards import start_rewards
+from ccdd.callbacks.rewards import TextJudge
 from ccdd.common.devices import pick_device, process_device, uses_bf16
 from ccdd.common.errors import require
 from ccdd.common.hub import with_data_commit
@@ -21,43 +22,98 @@ from ccdd.data.sources.hub import HubSource
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.encoders.base import Encoder, EncoderSetup, build_encoder, restore_encoder
 from ccdd.encoders.settings import EncoderSettings
-from ccdd.formats.checkpoint import lineage, locate
-from ccdd.formats.loading import OPENERS, open_model
-from ccdd.formats.outside import open_as_base
-from ccdd.methods.build import method_class
-from ccdd.models.location import Loading
+from ccdd.formats.checkpoint import lineage
 from ccdd.models.model import Model
 from ccdd.models.spec import ModelSpec
 from ccdd.modules.base import DiffusionModule
 from ccdd.modules.data import VALIDATION_BATCH, TextDataModule
 from ccdd.modules.models import MODULES
 from ccdd.modules.settings import Recipe
-from ccdd.options.layers import Merged, Request
+from ccdd.options.layers import Layer, Merged, Request
 from ccdd.puzzles.source import PuzzleSource
 from ccdd.puzzles.spelling import Spelling
 from ccdd.training import assemble
-from ccdd.training.changes import check_resume, names_other_data, with_new_places, without_import_paths
 from ccdd.training.disk import plan_caches
 from ccdd.training.folder import RunFolder
-from ccdd.training.options import derive, run_folder, with_parent, with_stored
-from ccdd.training.rehearsal import rehearse
+from ccdd.training.options import (
+    check_resume,
+    derive,
+    names_other_data,
+    run_folder,
+    with_new_places,
+    with_parent,
+    with_stored,
+    without_import_paths,
+)
+from ccdd.training.rehearsal import VOCAB_SIZE, rehearse
 from ccdd.training.settings import TrainSettings, train_settings
-from ccdd.training.start import calibrate_jumps, start_at_unigram, start_from, starting_config
+from ccdd.training.start import first_weights, open_parent
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
+def all_layers(request: Request, folder: RunFolder) -> tuple[Merged, Model | None]:
+    """The options with those of the run that resumes, or else of the model that is fine-tuned, which is opened."""
+    asked = request.merge(final=False).config
+    if asked["branch"] and not folder.stored:
+        folder.branch_from(str(asked["branch"]))
+    if folder.stored:
+        return with_stored(request, folder.stored["config"], folder.step if folder.is_new_branch else None), None
+    if asked["checkpoint"] is None:
+        return request.merge(), None
+    parent = open_parent(asked)
+    return with_parent(request, parent.config), parent
+
+
+def settle(merged: Merged, holds_out: bool = True) -> TrainSettings:
+    """The options with every value that follows from others. Nothing changes one afterwards.
+
+    `holds_out` says that validation may not score the training text. `merged` keeps `sampler.reveal=auto`, so that a
+    model that is tuned from this one picks its own rule.
+    """
+    derive(merged)
+    config = merged.config
+    require(
+        None in (config["budget"], config["max_steps"]) or merged.layer("budget") < Layer.TYPED,
+        "budget and max_steps both set the run's length. Give one of them.",
+    )
+    if holds_out and make_source(config["data"]).trains_on_validation:
+        log.warning("data.train and data.valid are the same text, so its end is held out instead (data.holdout).")
+        merged.derive("data.valid", None, "data.train")
+    source = make_source(config["data"])
+    config["data"] = source.settings()  # with absolute paths, so that a checkpoint finds its text from any folder
+    for section in (config["encoder"], config["tokenizer"]):
+        if isinstance(section["name"], str) and Path(section["name"]).expanduser().is_dir():
+            section["name"] = str(Path(section["name"]).expanduser().resolve())
+    given = train_settings(config)
+    method = assemble.make_method(given, VOCAB_SIZE, mask_id=VOCAB_SIZE - 1)
+    if config["max_steps"] is None:
+        merged.derive("max_steps", max(1, round(config["budget"] / method.objective.cost(given.loops))), "budget")
+    decay, room = given.optimizer.decay_steps, config["max_steps"] - given.optimizer.warmup_steps
+    require(
+        decay is None or decay <= room,
+        f"optimizer.decay_steps is {decay}, but only {max(0, room)} steps follow the warm-up. Lower it.",
+    )
+    if (spelling := assemble.asked_spelling(given, source)) is not None:
+        if "seq_len" in merged.typed and given.seq_len != spelling.length:
+            log.warning(f"seq_len does nothing here: the rows of data.spelling=fixed have {spelling.length} tokens.")
+        merged.derive("seq_len", spelling.length, "data.spelling")
+    reveal = method.default_reveal if given.sampler.reveal == "auto" else given.sampler.reveal
+    return train_settings(config | {"sampler": config["sampler"] | {"reveal": reveal}})
+
+
 class Plan:
-    """A run before any text is read."""
+    """A run before any text is read. Unless it `has_folder`, nothing is resumed, and nothing written."""
 
-    merged: Merged  # the options as the run's files record them
-    settings: TrainSettings
-    folder: RunFolder
-    parent: Model | None  # the model that is fine-tuned, until its weights are taken
-
-    def __post_init__(self) -> None:
-        trainer, stored = self.settings.trainer, self.folder.stored
+    def __init__(self, request: Request, has_folder: bool = True) -> None:
+        self.folder = RunFolder(run_folder(request.merge(final=False)), has_folder)
+        self.merged, self.parent = all_layers(request, self.folder)  # the parent is kept until its weights are taken
+        self.config, stored = self.merged.config, self.folder.stored  # the options, as the run's files record them
+        with self.merged.explaining(), torch.random.fork_rng(devices=[]):
+            # A Trainer of the user's own may only score, and a stored run keeps the text that it has validated on.
+            self.settings = settle(self.merged, holds_out=has_folder and not get(stored, "config.data.valid"))
+            rehearse(self.settings, self.merged.typed, get(stored, "config.sampler.time_grid"))
+        trainer = self.settings.trainer
         self.source, self.cache = make_source(self.settings.data), cache_root(self.settings.cache_dir)
         self.device = process_device(pick_device(trainer.accelerator), trainer.devices)
         # A run that began in float32, or uncompiled, stays so under `auto`.
@@ -65,8 +121,33 @@ class Plan:
         self.bf16 = uses_bf16(trainer.precision, self.device) and (trainer.precision != "auto" or self.begun["bf16"])
         # The model that is resumed or fine-tuned, whose tokenizer and targets are kept, and a resumed run's settings.
         self.earlier = ModelSpec.from_state(stored["model"]) if stored else self.parent.spec if self.parent else None
-        self.before = with_new_places(stored["config"], self.merged.config, stored["model"]) if stored else {}
-        self.make_optimizer = assemble.optimizer_maker(self.settings.optimizer.external)
+        self.before = with_new_places(stored["config"], self.config, stored["model"]) if stored else {}
+        external = self.settings.optimizer.external
+        self.make_optimizer: Any = external and partial(assemble.instantiated, external, "optimizer", Optimizer)
+        if self.make_optimizer:  # tried on one weight, so that a mistake shows before the run
+            self.make_optimizer(iter([torch.nn.Parameter(torch.zeros(2, 2))]))
+        self.check_changes()
+        if self.folder.is_new_branch:
+            self._check_branch()
+
+    def _check_branch(self) -> None:
+        """A branch is the run that would have had its schedule from the start."""
+        settings, parent, step = self.settings, Recipe.stored(self.before), self.folder.step
+        require(
+            settings.max_steps > step,
+            f"The branch would end at step {settings.max_steps}, but {settings.branch} is at step {step} already. "
+            "Give a higher max_steps, or only optimizer.decay_steps.",
+        )
+        ours, theirs = (one.optimizer.rate(step - 1, one.max_steps) for one in (settings, parent))
+        cause = (
+            f"The parent had lowered its rate by step {step}. Branch from an earlier milestone"
+            if theirs < parent.optimizer.lr
+            else f"The decay would begin before step {step}. Give fewer optimizer.decay_steps, or more max_steps"
+        )
+        require(
+            ours == theirs or settings.allow_changes,
+            f"{cause}.\nallow_changes=true goes on anyway, though the rate then jumps from {theirs:.3g} to {ours:.3g}.",
+        )
 
     def check_changes(self, other_text: Collection[str] = ()) -> list[str]:
         """Refuses settings that are not the stored run's, and returns a line for each change that is allowed."""
@@ -133,105 +214,28 @@ class Plan:
         )
         return encoder
 
-    def monitor(self, spec: ModelSpec) -> str | None:
-        """The validation figure that picks the best checkpoint."""
-        own = ["accuracy"] * isinstance(self.source, PuzzleSource) + ["merit"] * bool(self.settings.reward)
-        figures = [*own, *spec.method.figures]
-        monitor = self.settings.validation.monitor or next(iter(figures), None)
-        require(
-            monitor in (None, *figures),
-            f"validation.monitor is {monitor!r}. For this run, choose from {', '.join(figures)}.",
-        )
-        return monitor
-
     def make_module(self, data: TextDataModule, module_class: type[DiffusionModule] | None = None) -> DiffusionModule:
         """With its first weights. The data is given the cache of its latents, if the run is to use one."""
         settings, earlier, parent, self.parent = self.settings, self.earlier, self.parent, None
         encoder = self._encoder(data) if "latent" in settings.needs else None
         spec = assemble.make_spec(settings, data.tokenizer, data.source.layout, encoder, earlier)
         if spec.never_dropped_latent and "ppl_bound" in spec.method.figures:
-            log.warning(
-                "With p_drop=0 the model never trains without its latent, so ppl_bound and guidance will be poor."
-            )
-        self.monitor(spec)
-        run = {"config": without_import_paths(self.merged.config), "data_key": data.key, "valid_key": data.valid.key}
-        run |= {"commits": self.folder.commits} if self.folder.commits else {}
-        chosen = module_class or MODULES.get(spec.name, DiffusionModule)
+            log.warning("With p_drop=0 no sequence trains without its latent, so ppl_bound and guidance will be poor.")
+        own = ["accuracy"] * isinstance(self.source, PuzzleSource) + ["merit"] * bool(settings.reward)
+        figures = [*own, *spec.method.figures]
+        self.monitor = settings.validation.monitor or next(iter(figures), None)  # which picks the best checkpoint
         require(
-            chosen.name in (None, spec.name),
-            f"{chosen.__name__} is a model={chosen.name}, but the options give {spec.name}.",
+            self.monitor in (None, *figures),
+            f"validation.monitor is {self.monitor!r}. For this run, choose from {', '.join(figures)}.",
         )
-        module = chosen(spec, encoder, settings, run)
+        run = {"config": without_import_paths(self.config), "data_key": data.key, "valid_key": data.valid.key}
+        run |= {"commits": self.folder.commits} if self.folder.commits else {}
+        module = (module_class or MODULES.get(spec.name, DiffusionModule))(spec, encoder, settings, run)
         module.make_optimizer, module.began_uncompiled = self.make_optimizer, not self.begun["compile"]
-        if parent is not None:
-            start_from(module, parent, str(settings.checkpoint))
-        elif earlier is None and spec.architecture.modern:
-            start_at_unigram(module.denoiser, data)
-        unread = earlier is None or not earlier.architecture.jumps
-        if isinstance(head := module.denoiser.head, EvidenceHead) and encoder is not None and unread:
-            calibrate_jumps(head, data, encoder, self.device)
-        start_rewards(module, data)
+        first_weights(module, data, earlier, parent, self.device)
+        if module.rewards is not None:
+            module.rewards.begin(module.denoiser)
+            functions = {name: weight for name, weight in settings.rewards.weighted.items() if name != "critic"}
+            module.rewards.judge = TextJudge(functions, module, data) if functions else None
         self.latent_caches = plan_caches(settings, data, module, self.device, self.folder.path)
         return module
-
-
-def _open_parent(asked: dict[str, Any]) -> Model:
-    """The model to fine-tune."""
-    location = locate(str(asked["checkpoint"]))
-    if location.kind not in OPENERS:
-        parent = open_as_base(location, causal="causal" in method_class(asked["model"]["name"]).needs)
-        parent.config = starting_config(parent.spec.architecture, asked["model"]["name"], asked["lora"]["rank"])
-        return parent
-    parent = open_model(location, Loading(torch.device("cpu"), precision="bf16-mixed"))  # a base stays as stored
-    require(not parent.spec.is_outside, f"{location.name} can be sampled and evaluated here, but not trained.")
-    return parent
-
-
-def all_layers(request: Request, folder: RunFolder) -> tuple[Merged, Model | None]:
-    """The options with those of the run that resumes, or else of the model that is fine-tuned, which is opened."""
-    asked = request.merge(final=False).config
-    if asked["branch"] and not folder.stored:
-        folder.branch_from(str(asked["branch"]))
-    if folder.stored:
-        return with_stored(request, folder.stored["config"], folder.step if folder.is_new_branch else None), None
-    if asked["checkpoint"] is None:
-        return request.merge(), None
-    parent = _open_parent(asked)
-    return with_parent(request, parent.config), parent
-
-
-def _check_branch(settings: TrainSettings, parent: Recipe, step: int) -> None:
-    """A branch is the run that would have had its schedule from the start."""
-    require(
-        settings.max_steps > step,
-        f"The branch would end at step {settings.max_steps}, but {settings.branch} is at step {step} already. "
-        "Give a higher max_steps, or only optimizer.decay_steps.",
-    )
-    ours, theirs = (one.optimizer.rate(step - 1, one.max_steps) for one in (settings, parent))
-    cause = (
-        f"The parent had lowered its rate by step {step}. Branch from an earlier milestone"
-        if theirs < parent.optimizer.lr
-        else f"The decay would begin before step {step}. Give fewer optimizer.decay_steps, or more max_steps"
-    )
-    require(
-        ours == theirs or settings.allow_changes,
-        f"{cause}.\nallow_changes=true goes on anyway, though the rate then jumps from {theirs:.3g} to {ours:.3g}.",
-    )
-
-
-def plan_run(request: Request, open_folder: Callable[[Path], RunFolder] | None = RunFolder) -> Plan:
-    """Without `open_folder` the run has none: nothing is resumed, and nothing written."""
-    path = run_folder(request.merge(final=False))
-    require(path.is_dir() or not path.exists(), f"output_dir={path} is a file. Give a folder.")
-    folder = open_folder(path) if open_folder else RunFolder(path, is_used=False)
-    merged, parent = all_layers(request, folder)
-    with merged.explaining():
-        # A Trainer of the user's own may only score, and a stored run goes on with the text that it has validated on.
-        derive(merged, complete=True, holds_out=folder.is_used and not get(folder.stored, "config.data.valid"))
-        settings = train_settings(merged.config)
-        rehearse(settings, merged.typed, get(folder.stored, "config.sampler.time_grid"))
-    plan = Plan(merged, settings, folder, parent)
-    plan.check_changes()
-    if folder.is_new_branch:
-        _check_branch(settings, Recipe.stored(plan.before), folder.step)
-    return plan

@@ -51,11 +51,8 @@ def _behaviour(settings: TrainSettings) -> tuple[float, list[float], list[list[i
     gradients = [float(weight.grad.norm()) for weight in module.parameters() if weight.grad is not None]
     with module.as_model() as model:
         sampler, rows = replace(model.spec.sampler, steps=3, temperature=1.0), module.recipe.batch_size
-        return (
-            loss.item(),
-            gradients,
-            [sample.tokens for sample in model.sample(model.canvases(rows), sampler, 0, rows)],
-        )
+        samples = model.sample(model.canvases(rows), sampler, 0, rows)
+    return loss.item(), gradients, [sample.tokens for sample in samples]
 
 
 def _other_values(value: Any) -> list[Any]:
@@ -101,16 +98,15 @@ def _why_unread(settings: TrainSettings, key: str) -> str | None:
 
 def rehearse(settings: TrainSettings, typed: Collection[str], stored_grid: str | None) -> None:
     """Refuses a step that cannot be taken, and warns of the `typed` options that nothing reads."""
-    with torch.random.fork_rng(devices=[]):
-        trial = small_trial(settings, depth=DEPTH)
-        spec = trial.module.eval().spec
-        assert isinstance(trial.network, Backbone)
-        verify_attention(trial.network)
-        verify_padding(trial.network)
-        with torch.no_grad():
-            trial.run()
-        if "sampler.time_grid" in typed and settings.sampler.time_grid != stored_grid:
-            spec.sampler.require_grid_read(spec.method.rule(spec.sampler).pace)
-        for key in typed:
-            if reason := _why_unread(settings, key):
-                log.warning(f"{key} does nothing here: {reason}.")
+    trial = small_trial(settings, depth=DEPTH)
+    spec = trial.module.eval().spec
+    assert isinstance(trial.network, Backbone)
+    verify_attention(trial.network)
+    verify_padding(trial.network)
+    with torch.no_grad():
+        trial.run()
+    if "sampler.time_grid" in typed and settings.sampler.time_grid != stored_grid:
+        spec.sampler.require_grid_read(spec.method.rule(spec.sampler).pace)
+    for key in typed:
+        if reason := _why_unread(settings, key):
+            log.warning(f"{key} does nothing here: {reason}.")

@@ -238,6 +238,10 @@ class TrainSettings(Conditioning, Recipe):
         """What the method asks of its network, such as a latent. This imports torch."""
         return lookup("method", self.model.name).needs
 
+    @property
+    def loops(self) -> int:
+        return self.model.loops if "loops" in self.needs else 1
+
     def architecture(self, kind: str, vocab_size: int, mask_id: int, latent_dim: int) -> Architecture:
         model, size = self.model, self.size
         return Architecture(
@@ -264,7 +268,5 @@ class TrainSettings(Conditioning, Recipe):
 
 def train_settings(config: dict[str, Any]) -> TrainSettings:
     """Until the objective's cost is known, the budget stands in for the steps that it buys."""
-    for name, option in REPLACED.items():
-        require(name not in config["trainer"], f"trainer.{name} is set by this command. Use {option} in its place.")
     steps = config["max_steps"] if config["max_steps"] is not None else config["budget"] and 1
     return validated(TrainSettings, config | {"max_steps": steps, "rewards": RewardOptions.gather(config)})

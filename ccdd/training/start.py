@@ -1,25 +1,25 @@
-"""What a run starts from: the weights and limits of a model that it fine-tunes, or the tokens' frequencies."""
+"""What a run starts from: the weights of a model that it fine-tunes, or the tokens' frequencies."""
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ccdd.backbones.architecture import Ability, Architecture, Base, Lora
 from ccdd.backbones.base import Backbone
 from ccdd.backbones.latent_evidence import EvidenceHead
 from ccdd.common.errors import require
-from ccdd.data.tokenizers.tokenizer import Tokenizer
-from ccdd.encoders.base import Encoder, LookupEncoder
+from ccdd.encoders.base import LookupEncoder
 from ccdd.encoders.contextual import READ_TOKENS
+from ccdd.formats.checkpoint import locate
+from ccdd.formats.loading import OPENERS, open_model
+from ccdd.formats.outside import open_as_base
 from ccdd.models.huggingface.backbone import TransformersBackbone
+from ccdd.models.location import Loading
 from ccdd.models.model import Model
-from ccdd.models.networks import Network
+from ccdd.models.spec import ModelSpec
 from ccdd.modules.base import DiffusionModule
 from ccdd.modules.data import TextDataModule
-from ccdd.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 UNIGRAM_TOKENS = 2**18  # counted for the head's first bias
@@ -43,6 +43,27 @@ def _with_latent_path(joint: Backbone, tokens_only: dict[str, Tensor]) -> dict[s
     return {key: torch.zeros_like(value) if key.startswith(silenced) else value for key, value in state.items()}
 
 
+def open_parent(asked: dict[str, Any]) -> Model:
+    """The model to fine-tune. An outside one is given the options that a run takes over, as from a checkpoint."""
+    location, name = locate(str(asked["checkpoint"])), asked["model"]["name"]
+    if location.kind in OPENERS:
+        parent = open_model(location, Loading(torch.device("cpu"), precision="bf16-mixed"))  # a base stays as stored
+        require(not parent.spec.is_outside, f"{location.name} can be sampled and evaluated here, but not trained.")
+        return parent
+    require(name in ("mdlm", "mdit", "ar"), f"A transformers model cannot become model={name}. Use mdlm, mdit or ar.")
+    parent = open_as_base(location, causal=name == "ar")
+    shape = parent.spec.architecture
+    parent.config = {
+        "model": {"name": "ar" if name == "ar" else "mdlm", "dropout": 0.0, "learned_positions": False},
+        "size": {"name": "pretrained", "width": shape.width, "depth": shape.depth, "heads": shape.heads},
+        "tokenizer": {"name": None},
+        "layers": "dit",
+        "loss": {"token_weight": "bound"},
+        "optimizer": {"name": "adamw", "lr": LORA_RATE if asked["lora"]["rank"] else FULL_RATE},
+    }
+    return parent
+
+
 def _start_on_base(network: TransformersBackbone, parent: Model) -> None:
     """What the parent lacks stays at zero: new adapters, or a new latent path."""
     earlier = parent.spec.architecture.base
@@ -55,91 +76,38 @@ def _start_on_base(network: TransformersBackbone, parent: Model) -> None:
         network.measure_embedding()
 
 
-def start_from(module: DiffusionModule, parent: Model, path: str) -> None:
-    log.info(f"Fine-tuning the {parent.weights} weights of {path}.")
-    backbone = module.denoiser
-    module.method.load_state_dict(parent.spec.method.state_dict(), strict=False)
-    if isinstance(backbone, TransformersBackbone):
-        _start_on_base(backbone, parent)
-        return
+def _start_from(backbone: Backbone, parent: Model) -> None:
     state = parent.network.state_dict()
     if backbone.latent_dim and not parent.spec.is_joint:
         state = _with_latent_path(backbone, state)
         log.info("The latent's weights are new. They start with no effect on the tokens.")
     elif parent.spec.is_joint and parent.spec.encoder is None:
-        log.warning(f"The targets of {path} cannot be made again, so it will learn those of `encoder`.")
+        log.warning(f"The targets of {parent.path} cannot be made again, so it will learn those of `encoder`.")
     own = backbone.state_dict()  # either may have weights for jumps or a memory, which the other lacks
     backbone.load_state_dict(
         {key: state.get(key, value) if key.startswith(OPTIONAL) else state[key] for key, value in own.items()}
     )
 
 
-def start_at_unigram(backbone: Network, data: TextDataModule) -> None:
-    batch = data.sample_tokens(UNIGRAM_TOKENS)
-    backbone.head.start_at_unigram(batch.tokens[batch.scored])
-
-
-def calibrate_jumps(head: EvidenceHead, data: TextDataModule, encoder: Encoder, device: torch.device) -> None:
-    batch = data.sample_tokens(CALIBRATION_TOKENS)
-    encoder.to(device)
-    parts = batch.to(device).split(max(1, READ_TOKENS // data.seq_len))
-    latents = torch.cat([encoder(part.tokens, part.attention_mask)[part.scored].cpu() for part in parts])
-    table = encoder.table.cpu() if isinstance(encoder, LookupEncoder) else None
-    head.calibrate(batch.tokens[batch.scored], latents, table)
-
-
-def starting_config(shape: Architecture, name: str, lora_rank: int | None) -> dict[str, Any]:
-    """The options that a run takes over from an outside model, as it would from a checkpoint."""
-    require(name in ("mdlm", "mdit", "ar"), f"A transformers model cannot become model={name}. Use mdlm, mdit or ar.")
-    return {
-        "model": {"name": "ar" if name == "ar" else "mdlm", "dropout": 0.0, "learned_positions": False},
-        "size": {"name": "pretrained", "width": shape.width, "depth": shape.depth, "heads": shape.heads},
-        "tokenizer": {"name": None},
-        "layers": "dit",
-        "loss": {"token_weight": "bound"},
-        "optimizer": {"name": "adamw", "lr": LORA_RATE if lora_rank else FULL_RATE},
-    }
-
-
-def base_offers(base: Base) -> set[Ability]:
-    return {"causal", "no_latent"} if base.causal else {"bidirectional", "latent", "no_latent", "blocks"}
-
-
-def _require_fit(settings: TrainSettings, base: Base) -> None:
-    require(
-        settings.seq_len <= base.window,
-        f"seq_len is {settings.seq_len}, but {base.name} reads only {base.window} tokens"
-        + (" before LongRoPE rescales its positions. Lower it." if "longrope" in str(base.config) else ". Lower it."),
-    )
-    require(
-        not settings.lora.rank or settings.optimizer.name != "muon",
-        "Muon trains whole matrices, which lora.rank freezes. Use optimizer=adamw.",
-    )
-
-
-def on_base(
-    settings: TrainSettings, ours: Architecture, earlier: Architecture, tokenizer: Tokenizer, layout: str
-) -> Architecture:
-    """`ours` is what the settings describe, and `earlier` is the outside model, or one that was tuned from it."""
-    base, chosen = earlier.base, settings.lora
-    assert base is not None
-    _require_fit(settings, base)
-    end = tokenizer.chat.end if layout == "chat" else None
-    added = (
-        (base.lora.experts, base.lora.end_of_turn) if base.lora else (True, None if end == tokenizer.eos_id else end)
-    )
-    lora = Lora(chosen.rank, chosen.alpha or chosen.rank, chosen.targets, *added) if chosen.rank else None
-    require(
-        lora == base.lora or earlier.kind == "outside" or (base.frozen and base.lora is None),
-        f"{settings.checkpoint} was trained with other lora options. Leave them out, or start from its export:\n"
-        f"ccdd export checkpoint={settings.checkpoint}",
-    )
-    if settings.model.dropout and lora is None:
-        log.warning("model.dropout does nothing here: it needs lora.rank. The base keeps the dropout of its config.")
-    require(
-        base.causal == (settings.model.name == "ar"),
-        f"{settings.checkpoint} has {'causal' if base.causal else 'full'} attention. Start from {base.name}.",
-    )
-    framed = layout != "chat" or tokenizer.chat.is_plain
-    base = replace(base, lora=lora, frozen=lora is not None, framed=framed)
-    return replace(ours, kind="pretrained", base=base, cond_dim=ours.cond_dim if ours.latent_dim else 0)
+def first_weights(
+    module: DiffusionModule, data: TextDataModule, earlier: ModelSpec | None, parent: Model | None, device: torch.device
+) -> None:
+    """`earlier` is the parent's spec, or that of a run that resumes, whose weights Lightning will load."""
+    network, encoder = module.denoiser, module.encoder
+    if parent is not None:
+        log.info(f"Fine-tuning the {parent.weights} weights of {parent.path}.")
+        module.method.load_state_dict(parent.spec.method.state_dict(), strict=False)
+        if isinstance(network, TransformersBackbone):
+            _start_on_base(network, parent)
+        else:
+            _start_from(network, parent)
+    elif earlier is None and module.spec.architecture.modern:
+        batch = data.sample_tokens(UNIGRAM_TOKENS)
+        network.head.start_at_unigram(batch.tokens[batch.scored])
+    if isinstance(network.head, EvidenceHead) and encoder is not None and not (earlier and earlier.architecture.jumps):
+        batch = data.sample_tokens(CALIBRATION_TOKENS)
+        encoder.to(device)
+        parts = batch.to(device).split(max(1, READ_TOKENS // data.seq_len))
+        latents = torch.cat([encoder(part.tokens, part.attention_mask)[part.scored].cpu() for part in parts])
+        table = encoder.table.cpu() if isinstance(encoder, LookupEncoder) else None
+        network.head.calibrate(batch.tokens[batch.scored], latents, table)

@@ -14,13 +14,13 @@ CPU = torch.device("cpu")
 
 
 def untrained(job: Job) -> ModelSpec:
-    from ccdd.commands.config import read_settings
+    from ccdd.commands.config import read_request
     from ccdd.training.assemble import untrained_spec
-    from ccdd.training.settings import train_settings
+    from ccdd.training.plan import settle
 
     size = [f"size.{name}={getattr(job, name)}" for name in ("width", "depth", "heads")]
     options = [f"model={job.model}", "size=small", *size, f"seq_len={job.length}", "p_prompt=0"]
-    return untrained_spec(train_settings(read_settings("train", options)), job.vocab_size)
+    return untrained_spec(settle(read_request("train", options).merge()), job.vocab_size)
 
 
 def train(job: Job) -> None:

@@ -8,7 +8,6 @@ from ccdd import Inputs, Objective
 from ccdd.backbones.architecture import Architecture, matched_depth
 from ccdd.backbones.base import build_backbone
 from ccdd.backbones.layers import Context, rotary_tables, rotate
-from ccdd.commands.config import read_settings
 from ccdd.diffusion.clean import CleanBatch
 from ccdd.diffusion.noise import Noise
 from tests.support.models import (
@@ -22,6 +21,7 @@ from tests.support.models import (
     random_backbone,
     token_nats,
 )
+from tests.support.runs import options_of
 
 HALF = torch.full((2,), 0.5)
 
@@ -35,7 +35,7 @@ def inputs(length=6):
     ("name", "millions"), [("mdlm", 92.13), ("mdit", 92.13), ("mmdit", 216.15), ("moedit", 103.97)]
 )
 def test_the_small_size_has_the_papers_parameters(name, millions):
-    size, (kind, latent_dim) = read_settings("train", ["size=small"])["size"], SHAPES[name]
+    size, (kind, latent_dim) = options_of("train", "size=small")["size"], SHAPES[name]
     depth = matched_depth(kind, size["depth"])
     with torch.device("meta"):
         model = build_backbone(

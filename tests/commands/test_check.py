@@ -25,7 +25,7 @@ def verdicts(capsys):
 
 def test_a_sound_machine_passes_in_bf16_and_nothing_is_left_behind(tmp_path, capsys):
     assert main([*EAGER, "precision=bf16-mixed", "layers=modern", "devices=2"]) == 0
-    backbones = [f"{name} backbone" for name in ("dit", "mmdit", "moedit", "ar", "looped")]
+    backbones = [f"{name} model" for name in ("mdit", "mmdit", "moedit", "ar", "looped")]
     others = ["split experts", "dense experts", "grouped experts", "2 devices", "save and resume"]
     assert verdicts(capsys) == dict.fromkeys(backbones + others, "ok")
     assert not list(tmp_path.iterdir())
@@ -52,14 +52,15 @@ def test_wrong_kernels_and_a_lossy_resume_fail(capsys, monkeypatch):
     monkeypatch.setattr(head, "_cross_entropy_in_place", gradient_too_large)
     monkeypatch.setattr(experts.Experts, "_split", gradient_for_an_idle_expert)
     monkeypatch.setattr(checkpoints.AtomicIO, "load_checkpoint", without_moments)
-    assert main([*EAGER, "precision=32-true", "backbones=[dit]"]) == 1
-    failed = dict.fromkeys(("dit backbone", "split experts", "save and resume"), "FAIL")
+    monkeypatch.setattr(checks, "MODELS", ["moedit"])
+    assert main([*EAGER, "precision=32-true"]) == 1
+    failed = dict.fromkeys(("moedit model", "split experts", "save and resume"), "FAIL")
     assert verdicts(capsys) == failed | {"dense experts": "ok"}
 
 
 def test_the_check_the_dry_run_and_the_timing_cover_a_job_with_rewards(trained, tmp_path, capsys, monkeypatch):
     job = (f"checkpoint={trained}", "batch_size=8", "max_steps=100", "sampler.steps=8")
-    monkeypatch.setattr("ccdd.commands.check._save_and_resume", lambda *_: "")
+    monkeypatch.setattr(checks, "_save_and_resume", lambda *_: "")
     monkeypatch.setattr(torch.nn.Module, "compile", lambda *_, **__: pytest.fail("it compiled"))
     assert main([*EAGER, *job, "reward=critic"]) == 0
     assert verdicts(capsys)["a reward step"] == "ok"

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -6,10 +7,11 @@ import zipfile
 import pytest
 import torch
 
-from ccdd.commands.config import group_options, read_settings
+import ccdd
+from ccdd.commands.config import group_options
 from ccdd.commands.main import main
 from ccdd.data.sources.build import make_source
-from tests.support.runs import ROOT, refusal, sample, stored, train_arguments
+from tests.support.runs import ROOT, options_of, refusal, sample, stored, train_arguments
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,7 @@ def test_files_that_are_not_our_checkpoints_are_refused(trained, tmp_path, capsy
 
 @pytest.mark.parametrize("prompt", ["It's, é", "${oc.env:HOME}", "[a, b]", "null", "'quoted'", "a=b \\", ""])
 def test_a_prompt_passes_hydra_untouched(prompt):
-    assert read_settings("sample", [f"prompt={prompt}"])["prompt"] == prompt
+    assert options_of("sample", f"prompt={prompt}")["prompt"] == prompt
 
 
 def test_prompts_from_a_file_and_earlier_samples_are_kept(trained, tmp_path):
@@ -101,14 +103,20 @@ def test_a_users_own_experiment(tmp_path):
     (tmp_path / "experiment/mine.yaml").write_text(
         "# @package _global_\ndefaults:\n  - override /model: mdlm\nseed: 9\n"
     )
-    config = read_settings("train", ["experiment=mine"], str(tmp_path))
+    config = options_of("train", "experiment=mine", f"--config-dir={tmp_path}")
     assert (config["seed"], config["model"]["name"]) == (9, "mdlm")
 
 
 @pytest.mark.parametrize("name", group_options("data"))
 def test_every_data_config_builds_its_source(name):
-    config = read_settings("train", [f"data={name}"])["data"]
+    config = options_of("train", f"data={name}")["data"]
     assert make_source(config | ({"name": "a/b"} if name == "hub" else {})).settings()["kind"] == config["kind"]
+
+
+def test_type_checkers_see_the_public_names_where_they_are_loaded_from():
+    declared = re.findall(r"from (\S+) import \w+ as (\w+)", (ROOT / "ccdd/__init__.py").read_text())
+    assert {name for _, name in declared} == {*ccdd.__all__} - {"UserError", "register"}
+    assert all(getattr(ccdd, name).__module__ == module for module, name in declared)
 
 
 def test_a_wheel_runs_from_another_folder(trained, tmp_path):

@@ -8,10 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from ccdd.commands import multirun
-from ccdd.commands.config import read_settings
 from ccdd.commands.main import main
 from ccdd.commands.multirun import plan_sweep
-from tests.support.runs import assert_same_state, refusal, stored, train_arguments
+from tests.support.runs import assert_same_state, options_of, refusal, stored, train_arguments
 
 
 def folders(command, *arguments, config_dir=None):
@@ -97,7 +96,7 @@ def test_submitit_runs_the_jobs_with_their_plug_ins(tmp_path, monkeypatch, capsy
         "    pathlib.Path(config['output_dir']).mkdir()\n"
         "    pathlib.Path(config['output_dir'], 'config.json').write_text(json.dumps(config))\n"
         "if 'SUBMITIT_LOCAL_JOB_ID' in os.environ:\n"
-        "    sys.modules['ccdd.commands.sample'] = types.SimpleNamespace(run=run)\n"
+        "    sys.modules['ccdd.commands.sample'] = types.SimpleNamespace(sample=run)\n"
     )
     options = ["seed=1,2", "prompt=It's ${x}, é", "plugins=[job_spy]", "output_dir=l'été"]
     assert main(["sample", "-m", *options, "hydra/launcher=submitit_local", "hydra.launcher.timeout_min=5"]) == 0
@@ -106,13 +105,13 @@ def test_submitit_runs_the_jobs_with_their_plug_ins(tmp_path, monkeypatch, capsy
     assert sorted(path.name for path in (tmp_path / "l'été").iterdir()) == [".launcher", "seed-1", "seed-2"]
 
 
-def test_a_preempted_job_leaves_no_result_so_that_the_sweep_waits_for_it(monkeypatch):
+def test_a_preempted_job_leaves_no_result_so_that_the_sweep_waits_for_it():
     """submitit writes a result if the job returns, and the sweep then counts it as ended."""
-    statuses, job = [143, 1], SimpleNamespace(job=0)
-    monkeypatch.setattr(multirun, "_run_job", lambda job: sys.exit(statuses.pop(0)))
+    statuses, first = [143, 1], SimpleNamespace(job=0)
+    jobs = [SimpleNamespace(run=lambda: sys.exit(statuses.pop(0)))]
     with pytest.raises(SystemExit, match="143"):
-        multirun._LaunchedJobs([None])(job)
-    assert multirun._LaunchedJobs([None])(job) == 1
+        multirun._launched(jobs, first)
+    assert multirun._launched(jobs, first) == 1
 
 
 @pytest.mark.parametrize(
@@ -126,4 +125,4 @@ def test_a_preempted_job_leaves_no_result_so_that_the_sweep_waits_for_it(monkeyp
     ],
 )
 def test_a_list_of_paths_is_read_as_single_paths_are(given, paths):
-    assert read_settings("train", ["data=text", f"data.train={given}"])["data"]["train"] == paths
+    assert options_of("train", "data=text", f"data.train={given}")["data"]["train"] == paths

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -154,14 +155,18 @@ def test_a_stored_run_outranks_an_experiment_and_its_own_choices_but_not_what_is
         ("seed=1", "mdit-nano-stories-3fdf9c"),
         ("data=text data.train=a.txt model=mdlm size=small optimizer=adamw", "mdlm-small-text-3cdada"),
         ("experiment=jumps +loss.options.p_jump=0.3", "mdit-nano-hub-614fe1"),
-        ("checkpoint=runs/a reward=answer", "tuned-stories-9b1a9c"),
-        ("checkpoint=runs/a reward=critic", "tuned-stories-17d27a"),
         ("data=countdown3 objective=rollout max_steps=9", "mdit-nano-puzzle-d5d0d4"),
         ("data=ptb encoder=minilm", "mdit-nano-hub-49d75a"),
     ],
 )
 def test_a_command_finds_the_folder_that_earlier_releases_gave_it(command, folder):
     assert run_folder(read_request("train", command.split()).merge(final=False)).name == folder
+
+
+def test_a_rewards_recipe_is_no_part_of_a_folders_name():
+    request = read_request("train", ["checkpoint=runs/a", "reward=critic"])
+    bare = replace(request, assignments=tuple(one for one in request.assignments if not one.conditions))
+    assert bare != request and run_folder(bare.merge()) == run_folder(request.merge())
 
 
 def test_a_mistake_is_refused_without_torch_and_names_the_file_that_made_it(tmp_path):

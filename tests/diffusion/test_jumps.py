@@ -96,7 +96,7 @@ def test_spread_rows_have_latents_where_the_first_of_two_or_four_passes_writes()
     tokens, places = torch.full((300, 9), 3), torch.arange(9)
     clean, objective = (
         CleanBatch(tokens, (places > 0).expand(300, 9)),
-        JumpOptions(p_drop=0, p_blank=1, p_partial=1, p_spread=1),
+        JumpOptions(p_drop=0, p_prompt=0, p_blank=1, p_partial=1, p_spread=1),
     )
     present = make_method(objective=objective).plan(clean._replace(step_rows=300), Noise(torch.arange(300), ())).present
     assert {tuple(places[row].tolist()) for row in present} == {(1, 3, 5, 7), (1, 5)}
@@ -116,7 +116,7 @@ def test_only_the_denoising_steps_that_teach_are_sharpened():
     model, t = calibrated(), torch.ones(2)
     inputs = Inputs(blank(2), torch.randn(2, 3, 2), t, t, jump_clock=torch.tensor([0, 15 / 16]))
     plain, sharp = (
-        make_method(objective=JumpOptions(sharpen=factor))._two_halves(model, model.head, inputs)[0]
+        make_method(objective=JumpOptions(p_drop=0.15, sharpen=factor))._two_halves(model, model.head, inputs)[0]
         for factor in (1.0, 2.0)
     )
     assert torch.equal(plain[:, 0], sharp[:, 0]) and not torch.allclose(plain[:, 1], sharp[:, 1])
@@ -137,7 +137,7 @@ def test_no_saved_tensor_holds_positions_times_vocabulary(monkeypatch, latents):
     model, tokens = random_backbone("mdit", jumps=latents, vocab_size=4096), torch.randint(3, 4096, (8, 32))
     clean, sizes = CleanBatch(tokens, tokens > 0, None, torch.randn(8, 32, 2)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
-        loss_of(JumpOptions(), model, make_method(), clean, Noise(torch.arange(8), ()), 8)
+        loss_of(JumpOptions(p_drop=0.15, p_prompt=0), model, make_method(), clean, Noise(torch.arange(8), ()), 8)
     assert max(sizes) <= model.head.matrix().numel() < tokens.numel() * 4096 / 10
 
 

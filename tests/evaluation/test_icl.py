@@ -9,7 +9,6 @@ from transformers import AutoTokenizer
 
 import ccdd
 from ccdd import UserError
-from ccdd.commands.config import read_settings
 from ccdd.common.history import read_history
 from ccdd.common.options import validated
 from ccdd.data.synthetic.few_shot import CATEGORIES
@@ -18,14 +17,14 @@ from ccdd.evaluation.icl.data import SHAPES, DataSets, abstract_tasks, coordinat
 from ccdd.evaluation.icl.experiments import deviation_ratio
 from ccdd.evaluation.icl.prompts import Condition, Example, build_prompt, greedy_tokens, is_one_token
 from ccdd.evaluation.settings import IclTaskSettings
-from tests.support.runs import assert_same_state, evaluate, refusal, train
+from tests.support.runs import assert_same_state, evaluate, options_of, refusal, train
 
 SMALL = ("task=icl", "task.binary=words", "task.examples=8", "task.points=4", "task.seeds=1", "task.limit=16")
 FEW_SHOT = ("data=few_shot", "data.train_size=30", "data.valid_size=3", "seq_len=48")
 
 
 def settings(*options):
-    values = read_settings("evaluate", [*SMALL, *options])["task"]
+    values = options_of("evaluate", *SMALL, *options)["task"]
     return validated(IclTaskSettings, {key: value for key, value in values.items() if key != "name"})
 
 

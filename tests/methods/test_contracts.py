@@ -6,11 +6,9 @@ import pytest
 
 import ccdd
 from ccdd.backbones.dit import Autoregressive, DiT
-from ccdd.commands.config import read_settings
 from ccdd.commands.main import main
 from ccdd.testing import MethodContract
-from ccdd.training.changes import differences
-from tests.support.runs import refusal, stored, train, train_arguments
+from tests.support.runs import differing, options_of, refusal, stored, train, train_arguments
 
 METHODS = {
     **{name: (f"model={name}",) for name in ("mdlm", "gidd", "mdit", "mmdit", "moedit", "continuous", "ar", "looped")},
@@ -63,7 +61,7 @@ def test_the_options_that_nothing_reads_are_named(options, unread, tmp_path, cap
 
 def test_a_losss_options_are_added_to_and_go_with_its_name():
     def options(*more):
-        return read_settings("train", ["experiment=jumps", *more])["loss"]["options"]
+        return options_of("train", "experiment=jumps", *more)["loss"]["options"]
 
     assert options("+loss.options.p_whole=0.5", "+loss.options.halvings=3") == options() | {
         "p_whole": 0.5,
@@ -75,14 +73,14 @@ def test_a_losss_options_are_added_to_and_go_with_its_name():
 
 @pytest.mark.parametrize("name", ["mdlm", "ar", "mmdit", "moedit"])
 def test_the_model_option_changes_the_model_alone(name):
-    assert list(differences(read_settings("train", []), read_settings("train", [f"model={name}"]))) == ["model.name"]
+    assert differing(options_of("train"), options_of("train", f"model={name}")) == {"model.name"}
 
 
 def test_naming_an_optimizer_keeps_a_fine_tunes_rate(trained, tmp_path):
     arguments = [one for one in train_arguments(tmp_path, f"checkpoint={trained}") if "optimizer.lr" not in one]
     assert main([*arguments, "optimizer=adamw", "max_steps=1"]) == 0
     assert stored(tmp_path)["ccdd"]["config"]["optimizer"]["lr"] == 0.003
-    assert [read_settings("train", [f"optimizer={name}"])["optimizer"]["lr"] for name in ("adamw", "muon")] == [
+    assert [options_of("train", f"optimizer={name}")["optimizer"]["lr"] for name in ("adamw", "muon")] == [
         1e-3,
         8e-3,
     ]

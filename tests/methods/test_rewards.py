@@ -68,7 +68,10 @@ def test_the_probabilities_in_so_many_passes_sum_to_one(kind, passes):
         calibrated() if kind == "jumps" else random_backbone("mdit" if kind == "mdit" else "mdlm", block_length=size)
     )
     method = make_method(
-        "mask", "mdit" if network.latent_dim else "mdlm", JumpOptions() if kind == "jumps" else None, size
+        "mask",
+        "mdit" if network.latent_dim else "mdlm",
+        JumpOptions(p_drop=0.15, p_prompt=0) if kind == "jumps" else None,
+        size,
     )
     with torch.no_grad():
         nats = nats_in_passes(method, network, all_texts()[0], Sampler(passes), all_texts()[1], draws=3)
@@ -181,7 +184,7 @@ def test_the_gradient_is_that_of_the_expected_reward_whatever_the_stored_tempera
 
 
 def test_a_group_shares_its_first_pass_and_one_without_an_advantage_is_not_followed():
-    network, method, rows = calibrated(), make_method("mask", "mdit", JumpOptions()), 12
+    network, method, rows = calibrated(), make_method("mask", "mdit", JumpOptions(p_drop=0.15, p_prompt=0)), 12
     sampler, index, sizes, written = Sampler(2, reveal="spread"), torch.arange(rows), [], []
     scores = torch.tensor([1.0, 0, 0, 0, 1, 1, 1, 1, 0, 1, 1, 0])
     rewards = Rewards(method, network, sampler, RewardOptions(["noted"], group=4, ordinary=0))
@@ -302,7 +305,7 @@ def brevity(completions):
     return [-len(text) for text in completions]
 
 
-def test_a_collapse_of_the_replies_stops_the_run_and_names_the_starting_model(tmp_path, capsys):
+def test_a_collapse_of_the_replies_stops_the_run_and_its_folder_stands_for_the_best_model(tmp_path, capsys):
     records = [{"q": str(number), "a": str(number * 37)} for number in range(10, 90)]
     start, run = train(tmp_path / "start", *jsonl_options(tmp_path / "a.jsonl", records, *PAIRS)), tmp_path / "run"
     options = (
@@ -320,11 +323,13 @@ def test_a_collapse_of_the_replies_stops_the_run_and_names_the_starting_model(tm
     assert "collapsed" in message and str(run / "checkpoints/best.ckpt") in message
     assert has_ended(run) and has_ended(start) and not has_ended(tmp_path)
     history = read_history(run)
-    assert max(history) == 15 and history[0]["val/variety"] > 0.5 and history[15]["val/merit"] > history[0]["val/merit"]
-    assert history[15]["val/variety"] == 1 / 8 and history[15]["train/variety"] < 0.1
-    assert ccdd.load(run / "checkpoints/best.ckpt").weights_key == ccdd.load(start).weights_key
+    end = max(history)
+    assert end < 99 and history[0]["val/variety"] > 0.5 and history[end]["val/merit"] > history[0]["val/merit"]
+    assert history[end]["val/variety"] == 1 / 8 and history[end]["train/variety"] < 0.1
+    assert ccdd.load(run).step == stored(run, "best")["global_step"] < end
+    assert ccdd.load(run / "checkpoints/last.ckpt").step == end
     refusal(capsys, post_train(run, start, *options, "validation.limit=8", "ema=null", "allow_changes=true"))
-    assert max(read_history(run)) == 30  # it trained on, until the next validation
+    assert max(read_history(run)) == end + 15  # it trained on, until the next validation
 
 
 @pytest.mark.parametrize(("merits", "best"), [((0.4, 0.8, 0.65, 0.55), 2), ((0.4, 0.3, 0.39, 0.2), 0)])

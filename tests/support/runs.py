@@ -1,5 +1,6 @@
 """Running the commands: in this process, or as ranks that can be killed."""
 
+import io
 import itertools
 import json
 import multiprocessing
@@ -8,14 +9,16 @@ import signal
 import socket
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
 import torch
+import yaml
 
 from ccdd import UserError
 from ccdd.commands.main import main
+from ccdd.common.nested import flatten
 from ccdd.data.loaders import training_batches
 
 ROOT = Path(__file__).parents[2]
@@ -51,6 +54,19 @@ def train(folder, *options, plot=False):
     with nullcontext() if plot else _without_plot():
         assert main(train_arguments(folder, *options)) == 0
     return folder
+
+
+def options_of(command, *arguments):
+    """What `--cfg` prints."""
+    with redirect_stdout(io.StringIO()) as printed:
+        assert main([command, "--cfg", *arguments]) == 0
+    return yaml.safe_load(printed.getvalue())
+
+
+def differing(first, second):
+    """The dotted options that both have, with other values."""
+    first, second = flatten(first), flatten(second)
+    return {key for key in first.keys() & second.keys() if first[key] != second[key]}
 
 
 def sample(checkpoint, folder, *options):
@@ -149,7 +165,7 @@ def launch(folder, *options, ranks=1, launcher="torchrun", sabotage=None, victim
     layout = [f"trainer.devices={ranks}"] if launcher == "torchrun" else [f"trainer.num_nodes={ranks}"]
     for rank in range(ranks):
         torchrun = {"TORCHELASTIC_RUN_ID": "test", "RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0}
-        slurm = {"SLURM_NTASKS": ranks, "SLURM_NTASKS_PER_NODE": 1, "SLURM_JOB_NAME": "test", "SLURM_LOCALID": 0}
+        slurm = {"SLURM_NTASKS": ranks, "SLURM_NTASKS_PER_NODE": 1, "SLURM_STEP_ID": 0, "SLURM_LOCALID": 0}
         own = {
             "torchrun": {**torchrun, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks} if ranks > 1 else {},
             "slurm": {**slurm, "SLURM_PROCID": rank, "SLURM_NODEID": rank},

@@ -98,7 +98,10 @@ def test_lightnings_launcher_starts_ranks_that_share_one_latent_cache(tmp_path, 
     assert stored(tmp_path / "two")["global_step"] == 6
 
 
-@pytest.mark.parametrize("environment", [{"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "2"}, {"SLURM_NTASKS": "2"}])
+@pytest.mark.parametrize(
+    "environment",
+    [{"TORCHELASTIC_RUN_ID": "a", "RANK": "0", "WORLD_SIZE": "2"}, {"SLURM_NTASKS": "2", "SLURM_STEP_ID": "0"}],
+)
 def test_a_launcher_that_disagrees_with_the_settings_is_refused(tmp_path, capsys, monkeypatch, environment):
     monkeypatch.setattr(os, "environ", {**os.environ, **environment})
     assert "started 2 processes" in refusal(capsys, train_arguments(tmp_path))

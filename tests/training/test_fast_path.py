@@ -9,13 +9,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import metrics
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from ccdd.commands.config import read_settings
+from ccdd.commands.config import read_request
 from ccdd.common import devices
 from ccdd.data.batch import Batch
 from ccdd.models.model import Model
 from ccdd.modules.trial import Dense, Trial
 from ccdd.training.assemble import untrained_spec
-from ccdd.training.settings import train_settings
+from ccdd.training.plan import settle
 from tests.support.runs import ROOT, SMALL, evaluate, stored, train
 
 MODELS = ["mdlm", "mdit", "mmdit", "moedit", "gidd", "ar", "looped"]
@@ -23,7 +23,7 @@ MODELS = ["mdlm", "mdit", "mmdit", "moedit", "gidd", "ar", "looped"]
 
 def make(name, *options):
     chosen = [*SMALL, f"model={name}", "size.depth=1", "model.dropout=0", "seq_len=64", *options]
-    settings = train_settings(read_settings("train", chosen))
+    settings = settle(read_request("train", chosen).merge())
     return Trial(untrained_spec(settings, 50), settings, spread=0.1).module
 
 

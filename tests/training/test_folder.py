@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from ccdd import UserError
-from ccdd.callbacks.csv_logger import HistoryLogger
+from ccdd.callbacks.progress import HistoryLogger
 from ccdd.commands.main import main
 from ccdd.common.history import read_history
 from ccdd.training.plan import Plan
@@ -53,7 +53,8 @@ def test_unreadable_metrics_are_named(tmp_path, content):
 def test_metrics_that_are_saved_over_or_blocked_during_a_run_lose_no_row(tmp_path):
     logger, path = HistoryLogger(tmp_path / "run", 0), tmp_path / "run/metrics.csv"
     logger.log_metrics({"a": 1.5}, 2)
-    logger.flush()  # there is no folder yet
+    with pytest.raises(FileNotFoundError):
+        logger.flush()
     path.parent.mkdir()
     logger.log_metrics(ROWS[4], 4)
     logger.flush()
@@ -65,7 +66,7 @@ def test_metrics_that_are_saved_over_or_blocked_during_a_run_lose_no_row(tmp_pat
 
 def test_no_side_file_blocks_a_resume(trained, tmp_path, capsys):
     run = shutil.copytree(trained, tmp_path / "run")
-    for name in ("metrics.csv", "config.yaml", ".run_id"):
+    for name in ("metrics.csv", "config.yaml"):
         (run / name).write_bytes(b"\xff\x00 my notes")
     for name in ("loss.png", "training_samples.jsonl"):
         (run / name).unlink(missing_ok=True)

@@ -3,12 +3,9 @@
 import os
 
 import pytest
-import torch
 
-from ccdd import UserError
-from ccdd.commands.config import read_settings
-from ccdd.training.launch import cluster_environment, is_first_rank, world_size
-from ccdd.training.settings import train_settings
+from ccdd.training.launch import cluster_environment, is_first_rank
+from tests.support.runs import refusal, train_arguments
 
 ALLOCATION = "SLURM_JOB_ID=7 SLURM_NTASKS=2 SLURM_NTASKS_PER_NODE=2"
 POD = "KUBERNETES_PORT=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=1"
@@ -47,14 +44,13 @@ def test_the_launcher_and_the_first_rank(monkeypatch, variables, launcher, first
     ("variables", "named"),
     [
         (ALLOCATION, "Put srun or torchrun"),
-        (f"{ALLOCATION} SLURM_STEP_ID=0", "one process for each device"),
+        (f"{ALLOCATION} SLURM_STEP_ID=0 SLURM_PROCID=0", "one process for each device"),
         ("SLURM_JOB_ID=7 SLURM_NTASKS=2 SLURM_STEP_ID=0", "--ntasks-per-node"),
         ("MASTER_ADDR=127.0.0.1 NODE_RANK=2", "node number 2"),
         ("MASTER_ADDR=127.0.0.1 LOCAL_RANK=0 WORLD_SIZE=1", "unset LOCAL_RANK"),
         ("MASTER_ADDR=127.0.0.1 LOCAL_RANK=1 WORLD_SIZE=2", "unset LOCAL_RANK"),
     ],
 )
-def test_two_nodes_that_would_never_meet_are_refused(monkeypatch, variables, named):
+def test_two_nodes_that_would_never_meet_are_refused(monkeypatch, tmp_path, capsys, variables, named):
     set_environment(monkeypatch, variables)
-    with pytest.raises(UserError, match=named):
-        world_size(train_settings(read_settings("train", ["trainer.num_nodes=2"])), torch.device("cpu"))
+    assert named in refusal(capsys, train_arguments(tmp_path, "trainer.num_nodes=2"))

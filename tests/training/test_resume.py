@@ -11,8 +11,16 @@ from filelock import FileLock
 from ccdd import DiffusionModule, Loss
 from ccdd.commands.main import main
 from ccdd.common.history import read_history
-from ccdd.training.changes import differences
-from tests.support.runs import EXTENSIBLE, assert_same_state, launch, refusal, stored, train, train_arguments
+from tests.support.runs import (
+    EXTENSIBLE,
+    assert_same_state,
+    differing,
+    launch,
+    refusal,
+    stored,
+    train,
+    train_arguments,
+)
 
 # 20 stories in batches of 6: step 4 crosses into the second epoch.
 RECIPE = ("max_steps=10", "checkpoint_every=3", "validate_every=4", "log_every=1", "optimizer.decay=cosine")
@@ -179,7 +187,7 @@ def test_a_run_resumes_with_every_stored_option_that_its_command_does_not_name(t
     before = stored(train(tmp_path, *corpus, *own, "max_steps=1"))["ccdd"]["config"]
     assert main(["train", f"output_dir={tmp_path}", "max_steps=2", "trainer.accelerator=cpu"]) == 0
     assert stored(tmp_path)["global_step"] == 2
-    assert {key.split(".")[0] for key in differences(before, stored(tmp_path)["ccdd"]["config"])} == {
+    assert {key.split(".")[0] for key in differing(before, stored(tmp_path)["ccdd"]["config"])} == {
         "max_steps",
         "trainer",
     }

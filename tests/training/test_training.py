@@ -9,14 +9,13 @@ import pytest
 import torch
 
 import ccdd
-from ccdd.commands.config import group_options, read_settings
+from ccdd.commands.config import group_options
 from ccdd.commands.main import main
 from ccdd.common.history import read_history
 from ccdd.encoders.contextual import ContextualEncoder
-from ccdd.training.assemble import make_objective
-from ccdd.training.changes import differences
+from ccdd.training.assemble import make_method
 from ccdd.training.settings import train_settings
-from tests.support.runs import assert_same_state, evaluate, refusal, sample, stored, train
+from tests.support.runs import assert_same_state, differing, evaluate, options_of, refusal, sample, stored, train
 
 
 @pytest.mark.parametrize(
@@ -215,22 +214,22 @@ AT_EQUAL_ARITHMETIC = [name for name in OWN_EXPERIMENTS if re.match("jumps|solve
 
 @pytest.mark.parametrize("name", sorted({*OWN_EXPERIMENTS} - {*AT_EQUAL_ARITHMETIC}))
 def test_our_own_experiments_train_the_baseline_as_they_train_ccdd(name):
-    joint, baseline = (read_settings("train", [f"experiment={name}", f"model={model}"]) for model in ("mdit", "mdlm"))
-    assert {key.split(".")[0] for key in differences(joint, baseline).keys() - {"model.name"}} <= {"p_r", "sampler"}
+    joint, baseline = (options_of("train", f"experiment={name}", f"model={model}") for model in ("mdit", "mdlm"))
+    assert {key.split(".")[0] for key in differing(joint, baseline) - {"model.name"}} <= {"p_r", "sampler"}
 
 
 @pytest.mark.parametrize("name", AT_EQUAL_ARITHMETIC)
 def test_where_a_step_of_ccdd_costs_more_the_baseline_gets_more_steps(name):
-    joint, baseline = (read_settings("train", [f"experiment={name}", f"model={model}"]) for model in ("mdit", "mdlm"))
-    differing = differences(joint, baseline).keys() - {"model.name", "model.memory"}
-    assert {key.split(".")[0] for key in differing} <= {"loss", "p_drop", "sampler"}
-    costs = [make_objective(train_settings(config)).cost(1) for config in (joint, baseline)]
+    joint, baseline = (options_of("train", f"experiment={name}", f"model={model}") for model in ("mdit", "mdlm"))
+    changed = differing(joint, baseline) - {"model.name", "model.memory"}
+    assert {key.split(".")[0] for key in changed} <= {"loss", "p_drop", "sampler"}
+    costs = [make_method(train_settings(config), 8, 0).objective.cost(1) for config in (joint, baseline)]
     assert costs == [{"jumps": 1.2, "rollout": 3}[joint["loss"]["name"]], 1] and (joint["budget"] or "lm1b" in name)
 
 
 @pytest.mark.parametrize("name", group_options("experiment"))
 def test_every_experiment_takes_a_step_at_reduced_size(tmp_path, name, qwen3, roberta, gpt2, hub_folder, corpus):
-    config, options = read_settings("train", [f"experiment={name}"]), [f"experiment={name}", "max_steps=1"]
+    config, options = options_of("train", f"experiment={name}"), [f"experiment={name}", "max_steps=1"]
     if encoder := config["encoder"]["name"]:
         options += [
             f"encoder.name={qwen3 if 'Qwen' in encoder else roberta}",
