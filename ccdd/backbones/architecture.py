@@ -56,10 +56,6 @@ class Base:
         """Whether position i is predicted by the output at i − 1, as in a causal model."""
         return self.family in ("causal", "dream")
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Base":
-        return cls(**{**state, "lora": state["lora"] and Lora(**state["lora"])})
-
 
 @dataclass(frozen=True)
 class Architecture:

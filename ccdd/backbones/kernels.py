@@ -33,9 +33,9 @@ def fast_float32(device: torch.device, width: int) -> Iterator[None]:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
-    """`F.scaled_dot_product_attention`, whose backward pass in bf16 on a CPU is several times slower than products."""
-    slow = query.requires_grad and query.device.type == "cpu" and query.dtype == torch.bfloat16
-    if not slow or key.shape[2] > MOST_PLAIN_KEYS:
+    """`F.scaled_dot_product_attention`. In bf16 on a CPU, plain products take half its time, and less in training."""
+    most = MOST_PLAIN_KEYS if query.requires_grad else min(MOST_PLAIN_KEYS // 2, 4 * query.shape[2])
+    if query.device.type != "cpu" or query.dtype != torch.bfloat16 or key.shape[2] > most:
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal)
     scores = (query @ key.mT).float() * query.shape[-1] ** -0.5
     if is_causal:

@@ -88,7 +88,8 @@ class Probing(Analysis):
     def measure(self, model: Model, seed: int, is_first_rank: bool) -> dict[str, float | None]:
         options, problem_set = self.options, self.problem_set
         generation = plan_generation(options, model.spec.sampler, seed)
-        generation = replace(generation, steps=model.spec.method.probed_steps(generation.steps))
+        if model.spec.method.causal:  # it has one state to read, at the prompt's last token
+            generation = replace(generation, steps=(0,))
         canvases, read = problem_set.canvases(model, options.regions), partial(problem_set.benchmark.answer, model)
         features = collect(model, canvases, read, generation, self.batch_size)
         if not is_first_rank:

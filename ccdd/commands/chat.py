@@ -68,7 +68,7 @@ def _converse(dialogue: "Dialogue", interactive: bool) -> None:
             if (message := _read(interactive)) is None or message.strip() == "/exit":
                 return
             if message.strip() == "/reset":
-                dialogue.reset()
+                dialogue.turns.clear()
             elif interactive and re.fullmatch(r"/([a-zA-Z]+|\?)", message.strip()):  # /help, or a mistyped command
                 print(KEYS, file=sys.stderr)
             elif message.strip():

@@ -22,8 +22,8 @@ _BUILT_IN: dict[Kind, dict[str, str]] = {
     "method": {
         **dict.fromkeys(("mdlm", "gidd"), "methods.masked"),
         **dict.fromkeys(("mdit", "mmdit", "moedit", "continuous"), "methods.ccdd"),
-        "ar": "methods.autoregressive",
-        "looped": "methods.looped",
+        "ar": "methods.direct",
+        "looped": "methods.direct",
     },
     "reward": dict.fromkeys(("critic", "puzzle", "answer"), "callbacks.rewards"),
     "backbone": {
@@ -32,7 +32,7 @@ _BUILT_IN: dict[Kind, dict[str, str]] = {
     },
     "objective": {
         "denoising": "methods.objective",
-        "loops": "methods.looped",
+        "loops": "methods.direct",
         **{name: f"methods.{name}" for name in ("jumps", "rollout")},
     },
     "schedule": {"lagged": "diffusion.schedule"},

@@ -124,29 +124,23 @@ class TrainableHead(Head, Protocol):
 
 
 class Denoiser(Protocol):
+    latent_dim: int  # 0 for a model of tokens alone
+    self_conditioning: bool
+
     @property
     def head(self) -> Head: ...
-
-    @property
-    def latent_dim(self) -> int:
-        """0 for a model of tokens alone."""
-
-    @property
-    def self_conditioning(self) -> bool: ...
 
     def __call__(self, inputs: Inputs) -> Denoised: ...
 
 
 class Trainable(Denoiser, Protocol):
+    loops: int  # runs of its blocks in a call without a cache
+
     @property
     def head(self) -> TrainableHead: ...
 
     @property
     def jumps(self) -> JumpLatents | None: ...
-
-    @property
-    def loops(self) -> int:
-        """Runs of its blocks in a call without a cache."""
 
 
 def summed(

@@ -230,10 +230,6 @@ class Method(nn.Module, ABC):
                 wrong |= ((state.tokens != batch.tokens) & (state.tokens != mask_id)).any(1)
         return (state.tokens == batch.tokens).all(1)
 
-    def probed_steps(self, wanted: tuple[int, ...]) -> tuple[int, ...]:
-        """A causal model has one state to read, at the prompt's last token."""
-        return (0,) if self.causal else wanted
-
     def require_probeable(self, name: str) -> None:
         require(
             not self.causal,

@@ -10,8 +10,8 @@ from ccdd.diffusion.tokens import TokenProcess
 from ccdd.methods.base import Method
 from ccdd.methods.blocks import Blocks
 from ccdd.methods.ccdd import CCDD, TwoStreams, WithExperts
+from ccdd.methods.direct import Looped, LoopOptions, VaryingLoops
 from ccdd.methods.jumps import JumpOptions, Jumps
-from ccdd.methods.looped import Looped, LoopOptions, VaryingLoops
 from ccdd.methods.masked import Masked
 from ccdd.methods.objective import Objective
 from ccdd.methods.rollout import Rollout, RolloutCCDD, RolloutOptions

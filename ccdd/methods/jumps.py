@@ -41,25 +41,19 @@ class Plan(NamedTuple):
         return int(self.present.sum() + 8 * self.taught.sum() // 3)
 
 
-class Estimate(NamedTuple):
-    """Of the clean latent μ, or for a jump of its mean along the way: base + spread · the network's own output."""
+def estimate(head: EvidenceHead, output: Denoised, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """The clean latent μ [B, L, d], or for a jump its mean along the way, and the spread [B, 1, 1] of its posterior.
 
-    base: Tensor
-    spread: Tensor
-
-    def given(self, output: Denoised) -> Tensor:
-        assert output.latents is not None
-        return self.base + self.spread * output.latents
-
-
-def estimate(head: EvidenceHead, hidden: Tensor, inputs: Inputs) -> Estimate:
-    """The Gaussian posterior around the predicted tokens' rows of the table. Without a residual it is their mean."""
+    That is Gaussian around the predicted tokens' rows of the table. The network's own output counts in spreads.
+    """
     latents, amplitude = inputs.latents, head.amplitude(inputs.latent_clock)[:, None, None]
-    assert latents is not None
+    assert latents is not None and output.latents is not None
     places, _ = places_of(latents.any(-1), inputs.latent_count)
-    mean = torch.zeros_like(latents).index_put_(places, head.mean_latent(hidden[places]))
+    mean = torch.zeros_like(latents).index_put_(places, head.mean_latent(output.hidden[places]))
     variance = head.residual / (1 + amplitude**2 * head.residual)
-    return Estimate(mean + amplitude * variance * (latents - amplitude * mean), variance.sqrt())
+    return mean + amplitude * variance * (
+        latents - amplitude * mean
+    ) + variance.sqrt() * output.latents, variance.sqrt()
 
 
 @register("objective", "jumps")
@@ -171,9 +165,9 @@ class Jumps(CCDD):
         errors = (output.latents.float() - batch.latents).square().mean(-1) * ~plan.present
         terms["dropped_latent_loss"] = Loss(batch.over_real(errors).sum(), options.gamma_dropped, "real")
         if network.jumps == "contextual":
-            own = estimate(head, output.hidden, inputs)
+            own, spread = estimate(head, output, inputs)
             target = unit.index_copy(0, jumping, mean.where(jumps[jumping, None, None], unit[jumping]))
-            errors = ((own.given(output) - target) / own.spread.clamp(min=1e-3)).square().mean(-1)
+            errors = ((own - target) / spread.clamp(min=1e-3)).square().mean(-1)
             # Nothing follows a jump to the end, so only its tokens matter.
             terms["latent_loss"] = Loss((errors * (plan.present & (plan.s > 0)[:, None])).sum(), options.gamma_cont)
             head_rows += (present_count + taught_count) // 3
@@ -193,14 +187,14 @@ class Jumps(CCDD):
             return output._replace(hidden=head.sharpened(output.hidden, torch.where(shortest, options.sharpen, 1)))
 
         first = half(inputs._replace(jump_clock=t.where(shortest, middle)))
-        mean = estimate(head, first.hidden, inputs).given(first)
+        mean = estimate(head, first, inputs)[0]
         latents = (latents + (between - start) * mean) * latents.any(-1, keepdim=True)
         inputs = inputs._replace(latents=latents, latent_clock=middle, jump_clock=middle.where(shortest, s))
         second = half(inputs)
         # A jump to the end predicts the token that the path ends at. Another predicts the mean along its way.
         share = (between - start) / (end - start).clamp(min=1e-6) * (s > 0)[:, None, None]
         if network.jumps == "contextual":
-            mean = estimate(head, second.hidden, inputs).given(second).lerp(mean, share)
+            mean = estimate(head, second, inputs)[0].lerp(mean, share)
         return torch.stack([first.hidden, second.hidden]), share.flatten(), mean
 
     # Sampling. No latent is carried from step to step: a pass is a whole jump, from fresh noise where it may write.

@@ -27,9 +27,6 @@ class Dialogue:
         elif model.chat is None:
             log.info(f"{model.path} is not a chat model, so it continues a transcript.")
 
-    def reset(self) -> None:
-        self.turns = []
-
     def reply(self, message: str) -> Iterator[str]:
         """The reply so far, as `stream` gives it. The exchange is kept only once the reply is whole."""
         model, spec, turns = self.model, self.model.spec, [*self.turns, Message("user", message)]

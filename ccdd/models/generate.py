@@ -50,7 +50,11 @@ class Sample:
     @property
     def completion(self) -> str:
         """The text without its prompt, or without what a template has before its first gap."""
-        return self.text.removeprefix(self.canvas.prompt_text)
+        prompt, cursor = "", 0
+        for start, end, words in self.canvas.given:
+            if start == cursor:
+                prompt, cursor = prompt + words, end
+        return self.text.removeprefix(prompt)
 
 
 class Observer:

@@ -157,7 +157,7 @@ class Model:
         texts = batch.latent_drafts(self.denoiser, steps) if latent else batch.drafts(steps, text_of(mask, "mask"))
 
         def next_text() -> str | None:
-            with self.autocast():  # for one step at a time, so that it does not reach the caller's own code
+            with self.autocast(writing=True):  # for one step at a time, so that it does not reach the caller's own code
                 return next(texts, None)
 
         return (text for text, _ in groupby(iter(next_text, None)))
@@ -274,19 +274,19 @@ class Model:
         return fingerprint(self.weights_key, self.spec.method_state(), digest(self.spec.method.parameters()), self.bf16)
 
     @contextmanager
-    def autocast(self) -> Iterator[None]:
-        """Passes inside run at the model's precision."""
-        rounding = torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
-        with fast_float32(self.device, self.spec.architecture.width), rounding:
+    def autocast(self, writing: bool = False) -> Iterator[None]:
+        """Passes inside run at the model's precision. A causal model writes in products too small for oneDNN."""
+        width = 0 if writing and self.spec.method.causal else self.spec.architecture.width
+        with fast_float32(self.device, width), torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
             yield
 
     @contextmanager
-    def inference(self) -> Iterator[None]:
+    def inference(self, writing: bool = False) -> Iterator[None]:
         """For many passes without gradients. Autocast casts a weight once only if it has `requires_grad`."""
         weights = self.network.parameters() if self.bf16 and isinstance(self.denoiser, Backbone) else ()
         frozen = [weight.requires_grad_() for weight in weights if not weight.requires_grad]
         try:
-            with torch.no_grad(), self.autocast():
+            with torch.no_grad(), self.autocast(writing):
                 yield
         finally:
             for weight in frozen:
@@ -325,6 +325,6 @@ class Model:
                 bar.update(0)
             return list(batch.samples())
 
-        with bar, self.inference():
+        with bar, self.inference(writing=True):
             samples = [sample for part in shared_out(write, bar) for sample in part]
         return sorted(samples, key=lambda sample: sample.index)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ccdd.backbones.architecture import Architecture, Base
+from ccdd.backbones.architecture import Architecture, Base, Lora
 from ccdd.common.registry import Kind, lookup, name_of
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.settings import LatentMasking
@@ -118,9 +118,10 @@ class ModelSpec:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "ModelSpec":
         method, base = state["method"], state["architecture"].get("base")
+        base = base and Base(**base | {"lora": base["lora"] and Lora(**base["lora"])})
         parts = {kind: _restored_part(kind, method[kind]) for kind in ("schedule", "objective")}
         records = {
-            "architecture": Architecture(**{**state["architecture"], "base": base and Base.from_state(base)}),
+            "architecture": Architecture(**state["architecture"] | {"base": base}),
             "method": build_method(state["name"], **method | parts | {"tokens": TokenProcess(**method["tokens"])}),
             "sampler": Sampler(**state["sampler"]),
             "tokenizer": Tokenizer.from_state(state["tokenizer"]),

@@ -88,21 +88,17 @@ def examples_of(model: "Model", encoding: str = "utf-8", **sides: Examples | Non
     return found
 
 
-def _mean_latent(model: "Model", length: int) -> Tensor:
-    """[dim]: of the first `length` positions of the training text. It is what the network predicts from pure noise."""
-    spec, rows = model.spec, torch.arange(MEAN_ROWS, device=model.device)
-    masks = rows.new_full((MEAN_ROWS, spec.method.pass_length(spec.seq_len)), spec.tokenizer.mask_id)
-    with model.inference():
-        return spec.method.expected_latents(model.denoiser, masks, Noise(rows, ("mean",)))[:, :length].mean((0, 1))
-
-
 def direction_of(model: "Model", steer: Examples | None, away: Examples | None, encoding: str) -> Tensor:
     """[dim], of the length `SHIFT`: from the mean latent of `away` to that of `steer`. Training text fills a gap."""
     latents = examples_of(model, encoding, steer=steer, away=away)
     means = {name: torch.cat(own).mean(0) for name, own in latents.items()}
-    if len(means) == 1:  # the later positions of a filled row mostly hold end tokens
-        (own,) = latents.values()
-        usual = _mean_latent(model, sum(map(len, own)) // len(own) // 2 + 1).float().cpu()
+    if len(means) == 1:  # the training text's mean latent is what the network predicts from pure noise
+        (own,), spec, rows = latents.values(), model.spec, torch.arange(MEAN_ROWS, device=model.device)
+        masks = rows.new_full((MEAN_ROWS, spec.method.pass_length(spec.seq_len)), spec.tokenizer.mask_id)
+        length = sum(map(len, own)) // len(own) // 2 + 1  # the later positions of a filled row mostly hold end tokens
+        with model.inference():
+            expected = spec.method.expected_latents(model.denoiser, masks, Noise(rows, ("mean",)))
+        usual = expected[:, :length].mean((0, 1)).float().cpu()
         means = {"steer": usual, "away": usual} | means
     difference = means["steer"] - means["away"]
     require(difference.norm() > 1e-4, "steer and away hold the same texts, so they point nowhere. Change one.")

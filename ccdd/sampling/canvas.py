@@ -50,15 +50,6 @@ class Canvas:
         """Where the last given text ends."""
         return self.given[-1].end if self.given else 0
 
-    @property
-    def prompt_text(self) -> str:
-        """What a sample shows before the first token that the model writes."""
-        text, cursor = "", 0
-        for start, end, words in self.given:
-            if start == cursor:
-                text, cursor = text + words, end
-        return text
-
     @classmethod
     def of(cls, parts: Sequence[str | int], tokenizer: Tokenizer) -> "Canvas":
         """Each part is text to keep, or the length of a gap. A prompt's gap has the length 0 until it is extended.

@@ -47,12 +47,12 @@ def train(job: Job, config: Any, model: Any, vocabulary: Vocabulary, schedule: A
 
 
 def sample(job: Job, config: Any, model: Any, vocabulary: Vocabulary, schedule: Any) -> None:
-    """`disc_type=mdlm` does the least work. Two steps compile both of their graphs, since the last has its own."""
+    """`disc_type=mdlm` does the least work. Three steps compile the graphs of the first, a middle and the last."""
     sampler = import_module("ccdd.sampling").get_sampler(config, model.eval(), vocabulary, schedule, job.compile)
     options = {"decode": False, "show_progress": False, "dtype": job.dtype, "disc_type": "mdlm", "w": job.guidance}
     with torch.autocast("cpu", torch.bfloat16, enabled=job.bf16):
         job.time(
-            lambda: sampler.generate(job.batch, job.steps, **options), lambda: sampler.generate(job.batch, 2, **options)
+            lambda: sampler.generate(job.batch, job.steps, **options), lambda: sampler.generate(job.batch, 3, **options)
         )
 
 

@@ -10,6 +10,11 @@ from pathlib import Path
 import torch
 
 
+def compiled_graphs() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return dynamo.counters["stats"]["unique_graphs"] if dynamo else 0
+
+
 @dataclass(frozen=True)
 class Job:
     work: str  # train, sample or generate; or export, which stores the model that our side then samples from
@@ -17,7 +22,7 @@ class Job:
     bf16: bool = False
     batch: int = 1
     length: int = 0
-    repeats: int = 2
+    repeats: int = 1
     model: str = ""  # our name for it, or a hub id
     vocab_size: int = 0
     width: int = 0
@@ -47,13 +52,17 @@ class Job:
         return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
     def time(self, work: Callable[[], object], warm_up: Callable[[], object] | None = None) -> None:
-        """Writes each repeat's CPU time, and their peak memory. A first run, which compiles, is left out."""
+        """Writes each repeat's CPU time, and the last one's peak memory. The warm-up is not counted.
+
+        Nor is any later run that has to compile, as when a dtype changes between two steps.
+        """
         (warm_up or work)()
-        Path("/proc/self/clear_refs").write_text("5")
-        seconds = []
-        for _ in range(self.repeats):
-            start = time.process_time()
+        seconds: list[float] = []
+        while len(seconds) < self.repeats:
+            Path("/proc/self/clear_refs").write_text("5")
+            graphs, start = compiled_graphs(), time.process_time()
             work()
-            seconds.append(time.process_time() - start)
+            if compiled_graphs() == graphs:
+                seconds.append(time.process_time() - start)
         peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
         Path(self.folder, "timing.json").write_text(json.dumps({"seconds": seconds, "peak_bytes": peak}))

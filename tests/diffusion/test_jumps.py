@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from ccdd import Inputs
 from ccdd.backbones import head as heads
 from ccdd.diffusion.clean import CleanBatch
+from ccdd.diffusion.denoiser import Denoised
 from ccdd.diffusion.noise import Noise
 from ccdd.methods.jumps import JumpOptions, estimate
 from tests.support.models import (
@@ -48,8 +49,8 @@ def test_an_untrained_head_gives_the_posterior_of_a_latent_alone():
     distances = (latents[:, :, None] - model.head.amplitude(t)[:, None, None, None] * UNIT).square().sum(-1)
     posterior = (-distances / 2).masked_fill(torch.arange(VOCAB) == MASK, -torch.inf).softmax(-1)
     torch.testing.assert_close(logits.softmax(1)[:, :VOCAB], posterior.flatten(0, 1))
-    found = estimate(model.head, hidden, Inputs(blank(2), latents, torch.ones(2), t))
-    torch.testing.assert_close((found.base, found.spread.sum()), (posterior @ UNIT, torch.tensor(0.0)))
+    mean, spread = estimate(model.head, Denoised(hidden, latents), Inputs(blank(2), latents, torch.ones(2), t))
+    torch.testing.assert_close((mean, spread.sum()), (posterior @ UNIT, torch.tensor(0.0)))
 
 
 def test_a_contextual_latent_is_estimated_as_a_gaussian_around_its_token():
@@ -60,10 +61,10 @@ def test_a_contextual_latent_is_estimated_as_a_gaussian_around_its_token():
     head.bias.data[0], t = 50, torch.ones(1)
     head.amplitudes.fill_(2)
     inputs = Inputs(blank(1), torch.tensor([[[3.0, 0.0]]]), t, t)
-    found = estimate(head, torch.zeros(1, 1, head.matrix().shape[1]), inputs)
+    mean, spread = estimate(head, Denoised(torch.zeros(1, 1, head.matrix().shape[1]), torch.zeros(1, 1, 2)), inputs)
     # The precisions are 2 for the prior and 4 for the observation y / a.
-    torch.testing.assert_close(found.base[0, 0], (2 * UNIT[0] + 4 * torch.tensor([1.5, 0])) / 6, atol=0.02, rtol=0)
-    assert found.spread.item() == pytest.approx(6**-0.5, rel=0.02)
+    torch.testing.assert_close(mean[0, 0], (2 * UNIT[0] + 4 * torch.tensor([1.5, 0])) / 6, atol=0.02, rtol=0)
+    assert spread.item() == pytest.approx(6**-0.5, rel=0.02)
 
 
 def test_the_chunked_divergence_equals_the_plain_one(monkeypatch):

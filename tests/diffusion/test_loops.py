@@ -7,7 +7,7 @@ import torch
 from ccdd import Objective
 from ccdd.backbones.base import build_backbone
 from ccdd.diffusion.noise import Noise
-from ccdd.methods.looped import LoopOptions
+from ccdd.methods.direct import LoopOptions
 from tests.support.models import loss_of, make_method, random_backbone, source_batch
 
 

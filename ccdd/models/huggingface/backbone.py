@@ -1,5 +1,6 @@
 """A transformers language model that trains as an MDLM or an MDiT. docs/fine-tuning.md describes it."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,12 +9,12 @@ from torch import Tensor, nn
 
 from ccdd.backbones.architecture import Architecture, Dispatch, Lora
 from ccdd.backbones.head import BorrowedHead
-from ccdd.backbones.latent_path import LatentPath
+from ccdd.backbones.layers import ClockEmbedding, zero_linear
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.diffusion.clean import CleanBatch
 from ccdd.diffusion.denoiser import Cache, Denoised, Inputs
 from ccdd.models.huggingface.network import cache_name, framed
-from ccdd.models.huggingface.pretrained import pretrained_model, unfilled_model
+from ccdd.models.huggingface.pretrained import base_model
 from ccdd.sampling.canvas import Framing
 
 SCALE_ROWS = 4096  # of the embedding, from which its size is taken
@@ -45,6 +46,41 @@ def _add_adapters(model: Any, lora: Lora, dropout: float) -> None:
             weight.data = weight.data.float()
 
 
+class LatentPath(nn.Module):
+    """Makes a base an MDiT: it adds the latent to each embedding and to the head's input, and predicts z_0 there.
+
+    Both additions start at zero and have no bias, so a dropped latent always leaves the network of tokens alone.
+    """
+
+    def __init__(self, architecture: Architecture, embedding_width: int, head_width: int) -> None:
+        super().__init__()
+        dim, self.parts = architecture.latent_dim, 1 + architecture.self_conditioning
+        self.clock = ClockEmbedding(architecture.cond_dim)
+        self.sizes = [dim * self.parts, dim * self.parts, dim, head_width]
+        self.gains = zero_linear(architecture.cond_dim, sum(self.sizes))
+        self.to_embedding = nn.Parameter(torch.zeros(embedding_width, dim * self.parts))
+        self.to_head = nn.Parameter(torch.zeros(head_width, dim * self.parts))
+        self.out = zero_linear(head_width, dim)
+
+    def _read(self, inputs: Inputs) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The latents that were given, and the clock's gains [B, 1, ·] for each use."""
+        zeros = self.to_head.new_zeros(*inputs.tokens.shape, self.out.out_features)
+        given = [zeros if part is None else part for part in (inputs.latents, inputs.estimate)[: self.parts]]
+        return torch.cat(given, -1), self.gains(F.silu(self.clock(inputs.latent_clock)))[:, None].split(self.sizes, -1)
+
+    def embed(self, inputs: Inputs) -> Tensor:
+        """[B, L, embedding width]."""
+        latents, (gain, *_) = self._read(inputs)
+        return F.linear(latents * (1 + gain), self.to_embedding)
+
+    def finish(self, inputs: Inputs, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The head's input with the latent's part, and ẑ_0."""
+        latents, (_, gain, skip, scale) = self._read(inputs)
+        predicted = self.out(F.layer_norm(hidden, hidden.shape[-1:]) * (1 + scale))
+        noisy = latents[..., : self.out.out_features]
+        return hidden + F.linear(latents * (1 + gain), self.to_head), (predicted + skip * noisy).float()
+
+
 def _drop_fixed(network: "TransformersBackbone", state: dict[str, Tensor], prefix: str, _: Any) -> None:
     for name in network.unstored:
         del state[prefix + name]
@@ -70,7 +106,7 @@ class TransformersBackbone(nn.Module):
         self.architecture, self.base = architecture, (base := architecture.base)
         self.latent_dim, self.self_conditioning = architecture.latent_dim, architecture.self_conditioning
         self.framing = Framing(tuple(base.before), tuple(base.after)) if base.framed else Framing()
-        self.model = pretrained_model(base).requires_grad_(False) if base.frozen else unfilled_model(base)
+        self.model = base_model(base)
         self.no_cache = {} if base.family == "masked" else {"use_cache": False}
         self.cache_name = cache_name(self.model)
 
@@ -101,7 +137,7 @@ class TransformersBackbone(nn.Module):
     def start(self) -> None:
         """Take the first weights from the base."""
         if not self.base.frozen:
-            state = pretrained_model(self.base).state_dict()
+            state = base_model(replace(self.base, frozen=True)).state_dict()
             self.head.load_state_dict({name: state.pop(f"{self.head_name}.{name}") for name in self.head.state_dict()})
             self.model.load_state_dict(state)
         embedding = self.model.get_input_embeddings()

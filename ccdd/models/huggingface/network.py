@@ -64,7 +64,7 @@ class OutsideNetwork(nn.Module):
         super().__init__()
         self.model, self.family, self.mask_id = model, family, mask_id
         self.columns: int = model.get_input_embeddings().num_embeddings
-        parameters = inspect.signature(self.body.forward).parameters
+        parameters = inspect.signature(body_of(model).forward).parameters
         self.cache_name = cache_name(model)
         self.no_cache = {"use_cache": False} if "use_cache" in parameters else {}
         self.output_kind: Any = None
@@ -74,13 +74,9 @@ class OutsideNetwork(nn.Module):
     def head(self) -> "OutsideNetwork":
         return self
 
-    @property
-    def body(self) -> Any:
-        return body_of(self.model)
-
     def _run(self, tokens: Tensor, **options: Any) -> tuple[Any, list[Tensor]]:
         with torch.autocast(tokens.device.type, enabled=False):
-            output = self.body(input_ids=tokens.to(self.model.device), **options)
+            output = body_of(self.model)(input_ids=tokens.to(self.model.device), **options)
         self.output_kind = type(output)
         states = (*(output.hidden_states or ()), output.last_hidden_state)
         return output, [state.to(tokens.device) for state in states]
@@ -120,7 +116,7 @@ class OutsideNetwork(nn.Module):
 
     def _apply_head(self, hidden: Tensor) -> Tensor:
         """The model's own forward pass with its body replaced by `hidden`, so that any head, cap or scale applies."""
-        body, output = self.body, self.output_kind(last_hidden_state=hidden[None].to(self.model.device))
+        body, output = body_of(self.model), self.output_kind(last_hidden_state=hidden[None].to(self.model.device))
         hooked = vars(body).get("forward")  # a device map puts its own here
         body.forward = lambda *_, **__: output
         try:

@@ -117,12 +117,6 @@ def _without_code(value: Any) -> Any:
     return {key: _without_code(value[key]) for key in kept}
 
 
-def _config(base: Base) -> Any:
-    from transformers import CONFIG_MAPPING
-
-    return CONFIG_MAPPING[base.config["model_type"]].from_dict(_without_code(base.config))
-
-
 def empty_model(family: str, config: Any) -> Any:
     from transformers.initialization import no_init_weights
 
@@ -132,21 +126,19 @@ def empty_model(family: str, config: Any) -> Any:
     return model
 
 
-def unfilled_model(base: Base) -> Any:
-    """In float32, for weights that are yet to be loaded. It needs none of the base's files."""
-    with quiet():
-        return empty_model(base.family, _config(base))
+def base_model(base: Base) -> Any:
+    """A frozen one has the weights and the precision of its files. Any other is in float32, and yet to be filled."""
+    from transformers import CONFIG_MAPPING
 
-
-def pretrained_model(base: Base) -> Any:
-    """In the precision of its files."""
     options = {"key_mapping": LLADA_NAMES} if base.renamed else {}
     with quiet():
-        config = _config(base)
+        config = CONFIG_MAPPING[base.config["model_type"]].from_dict(_without_code(base.config))
+        if not base.frozen:
+            return empty_model(base.family, config)
         config.dtype = None  # or `auto` would believe it, and not the files
         model = read_model(location := find(base), base.family, config, "auto", **options)
     require(
         not hasattr(model, "peft_config"),  # transformers adds it unasked, and no hash covers it
         f"{location.name} also holds an adapter of peft. Merge it into the weights, or move its files away.",
     )
-    return model
+    return model.requires_grad_(False)
