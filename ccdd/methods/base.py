@@ -172,9 +172,6 @@ class Method(nn.Module, ABC):
         """`batch.asked.figure` at least: an unbiased one-draw estimate of each row's nats, as [B] float64."""
         return {}
 
-    def likelihood_draws(self, wanted: int) -> int:
-        return 1 if self.exact else wanted
-
     @property
     def exact(self) -> bool:
         """Whether its likelihood takes one pass, and no noise."""

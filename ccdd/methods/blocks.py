@@ -127,6 +127,5 @@ class Blocks(Wrapper):
             if template.stop_at_end:
                 ended = (torch.isin(whole.tokens, tokens.new_tensor(ends)) & may_end)[:, part].any(1, keepdim=True)
                 if (rest := ended & (whole.tokens == template.mask_id)).any():
-                    yield (
-                        whole := whole.after(whole.tokens.masked_fill(rest, ends[0]), 0, time=whole.time, choice=None)
-                    )
+                    whole = whole.after(whole.tokens.masked_fill(rest, ends[0]), 0, time=whole.time, choice=None)
+                    yield whole

@@ -51,9 +51,8 @@ def estimate(head: EvidenceHead, output: Denoised, inputs: Inputs) -> tuple[Tens
     places, _ = places_of(latents.any(-1), inputs.latent_count)
     mean = torch.zeros_like(latents).index_put_(places, head.mean_latent(output.hidden[places]))
     variance = head.residual / (1 + amplitude**2 * head.residual)
-    return mean + amplitude * variance * (
-        latents - amplitude * mean
-    ) + variance.sqrt() * output.latents, variance.sqrt()
+    mean += amplitude * variance * (latents - amplitude * mean)
+    return mean + variance.sqrt() * output.latents, variance.sqrt()
 
 
 @register("objective", "jumps")

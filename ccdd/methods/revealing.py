@@ -45,13 +45,6 @@ def sampling_times(sampler: Sampler, schedule: Schedule, device: torch.device | 
     return sampler.start_time * left
 
 
-def _filled_after_end(tokens: Tensor, template: Template) -> Tensor:
-    """Once a text is whole up to its end token, the masks behind that need no pass."""
-    masked, is_end = tokens == template.mask_id, torch.stack([tokens == end for end in template.ends]).any(0)
-    ended = (is_end & template.may_end & (masked.cumsum(1) == 0)).any(1, keepdim=True)
-    return tokens.masked_fill(masked & ended, template.ends[0])
-
-
 class Revealing(Method):
     fills_masks = True
 
@@ -131,8 +124,10 @@ class Revealing(Method):
             draws = draw(network.head, hidden.detach(), passes.places, move, rule, template)
         tokens = rule.update(move, candidates, draws).where(template.free, template.tokens)
 
-        if template.stop_at_end and rule.final:
-            tokens = _filled_after_end(tokens, template)
+        if template.stop_at_end and rule.final:  # once a text is whole up to its end token, later masks need no pass
+            masked, is_end = tokens == template.mask_id, torch.stack([tokens == end for end in template.ends]).any(0)
+            ended = (is_end & template.may_end & (masked.cumsum(1) == 0)).any(1, keepdim=True)
+            tokens = tokens.masked_fill(masked & ended, template.ends[0])
 
         written = candidates & (tokens == draws.tokens)  # as opposed to masked again, or made a random token
         time, clock = state.times[index + 1].expand(len(tokens)), m_s.expand(len(tokens))

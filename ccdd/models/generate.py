@@ -188,9 +188,10 @@ class SampleBatch:
     def samples(self) -> Iterator[Sample]:
         tokenizer = self.spec.tokenizer
         for row, ((number, canvas), ids) in enumerate(zip(self.numbered, self.tokens.tolist(), strict=True)):
-            ended, ids = canvas.is_ended(ids, tokenizer), canvas.trim(ids, tokenizer, self.spec.layout)
-            ran_out = len(ids) == len(canvas.tokens) - (canvas.closing or 0)
-            pieces = tokenizer.finished_pieces(ids) if ran_out else tokenizer.pieces(ids)
+            room = ids[: len(canvas.tokens) - (canvas.closing or 0)]
+            opens_next_turn = bool(canvas.stop) and canvas.stop in tokenizer.decode(room[canvas.given_end :])
+            ids = canvas.trim(ids, tokenizer, self.spec.layout)
+            pieces = tokenizer.finished_pieces(ids) if len(ids) == len(room) else tokenizer.pieces(ids)
             yield Sample(
                 index=number,
                 text=canvas.render(pieces),
@@ -200,7 +201,7 @@ class SampleBatch:
                 frames=self.frames.get(row, []),
                 answer=canvas.answer(ids, pieces, tokenizer),
                 stopped=bool(self.stopped[row]),
-                ended=ended,
+                ended=opens_next_turn or canvas.first_end(room, tokenizer) is not None,
             )
 
     def drafts(self, steps: Iterator[State], mask: str) -> Iterator[str]:

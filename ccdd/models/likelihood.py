@@ -114,7 +114,7 @@ class Likelihoods(nn.Module):
 
     @torch.no_grad()
     def update(self, model: Denoiser, batch: Batch) -> None:
-        draws = self.spec.method.likelihood_draws(self.settings.draws)
+        draws = 1 if self.spec.method.exact else self.settings.draws
         noise = Noise(batch.index, ("likelihood", self.seed))
         # Levels are spread over a row's draws, and over the rows of its group.
         group = batch.index % GROUPS

@@ -56,7 +56,7 @@ def continuation_nats(
     method = model.spec.method
     require("ppl_bound" in method.figures, f"{model.path} has no bound on its tokens alone, so it cannot score them.")
     has_clock = model.spec.architecture.cond_dim > 0  # without one, there is only one way to mask a single token
-    counts = [method.likelihood_draws(draws) if has_clock or len(one.wanted) != 1 else 1 for one in items]
+    counts = [1 if method.exact or (len(one.wanted) == 1 and not has_clock) else draws for one in items]
     numbers = [number for number, count in enumerate(counts) for _ in range(count)]
     totals = [0.0] * len(items)
     keys = [derive_seed(*(item.context if paired else [place])) >> 20 for place, item in enumerate(items)]

@@ -25,10 +25,6 @@ def _stored_part(kind: Kind, part: Any) -> dict[str, Any]:
     return plain | {"registered": name_of(kind, type(part))}
 
 
-def _restored_part(kind: Kind, stored: dict[str, Any]) -> Any:
-    return lookup(kind, stored["registered"])(**{key: value for key, value in stored.items() if key != "registered"})
-
-
 @dataclass(frozen=True)
 class ModelSpec:
     name: str  # the `model` option
@@ -119,7 +115,8 @@ class ModelSpec:
     def from_state(cls, state: dict[str, Any]) -> "ModelSpec":
         method, base = state["method"], state["architecture"].get("base")
         base = base and Base(**base | {"lora": base["lora"] and Lora(**base["lora"])})
-        parts = {kind: _restored_part(kind, method[kind]) for kind in ("schedule", "objective")}
+        stored: dict[Kind, Any] = {"schedule": dict(method["schedule"]), "objective": dict(method["objective"])}
+        parts = {kind: lookup(kind, values.pop("registered"))(**values) for kind, values in stored.items()}
         records = {
             "architecture": Architecture(**state["architecture"] | {"base": base}),
             "method": build_method(state["name"], **method | parts | {"tokens": TokenProcess(**method["tokens"])}),

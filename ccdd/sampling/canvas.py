@@ -131,12 +131,6 @@ class Canvas:
         """Where the model first ends its text, if it does."""
         return next((place for place in range(self.given_end, len(tokens)) if tokens[place] in tokenizer.ends), None)
 
-    def is_ended(self, tokens: list[int], tokenizer: Tokenizer) -> bool:
-        """Whether the model ended its text within the room that it had."""
-        tokens = tokens[: len(self.tokens) - (self.closing or 0)]
-        opens_next_turn = bool(self.stop) and self.stop in tokenizer.decode(tokens[self.given_end :])
-        return opens_next_turn or self.first_end(tokens, tokenizer) is not None
-
     def trim(self, tokens: list[int], tokenizer: Tokenizer, layout: str) -> list[int]:
         """The tokens that were asked for. Unless the model packs documents, they stop at its first end token."""
         tokens = tokens[: len(self.tokens) - (self.closing or 0)]

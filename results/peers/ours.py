@@ -44,9 +44,9 @@ def export(job: Job) -> None:
 
 
 def sample(job: Job) -> None:
-    """From the export, as `ccdd sample` would."""
+    """From the export, as `ccdd sample` would by default, which is not compiled."""
     keep_freed_memory()
-    model = ccdd.load(job.folder, device="cpu", precision=job.precision, compile=job.compile)
+    model = ccdd.load(job.folder, device="cpu", precision=job.precision)
     job.time(lambda: model.generate(job.batch, job.steps, job.guidance, reveal="ancestral"))
 
 

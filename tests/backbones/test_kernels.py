@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ccdd.backbones.kernels import attend
+from ccdd.backbones.kernels import attend, fast_float32
 
 PADDED = (torch.arange(6) < torch.tensor([[6], [3]]))[:, None, None]
 
@@ -22,3 +22,19 @@ def test_a_row_of_padding_alone_stays_finite():
     states = torch.ones(1, 1, 2, 8, dtype=torch.bfloat16, requires_grad=True)
     attend(states, states, states, torch.zeros(1, 1, 1, 2, dtype=torch.bool)).sum().backward()
     assert states.grad.isfinite().all()
+
+
+def test_sampling_in_bf16_on_a_cpu_follows_torchs_kernel_in_float32():
+    inputs = torch.randn(3, 2, 3, 6, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    wanted = F.scaled_dot_product_attention(*inputs.float(), PADDED)
+    torch.testing.assert_close(attend(*inputs, PADDED).float(), wanted, atol=0.03, rtol=0.02)
+
+
+def test_fast_float32_loses_no_precision_and_leaves_torchs_setting_as_it_was():
+    left, right = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    with pytest.raises(KeyError), fast_float32(torch.device("cpu"), 256):
+        product = left @ right
+        raise KeyError
+    torch.testing.assert_close(product.double(), left.double() @ right.double(), atol=1e-4, rtol=0)
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
