@@ -91,8 +91,7 @@ def measure(
     likelihoods.registered.cpu()  # where the processes add up their sums
     run: Run = dict.fromkeys(["ppl_bound", "ppl_bound_stderr", "bits_per_byte", *spec.method.figures])
     if "ppl_bound" in likelihoods.metrics:
-        with likelihoods.metrics["ppl_bound"].sync_context():
-            sums = likelihoods.metrics["ppl_bound"].sums.clone()
+        sums = likelihoods.metrics["ppl_bound"].over_ranks()
         if split.key in first:
             run["ppl_bound_ratio"], run["ppl_bound_ratio_stderr"] = perplexity_ratio(sums, first[split.key])
         elif not first:

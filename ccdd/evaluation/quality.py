@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy  # which imports a part when it is first used, and scipy.stats takes half a second
 
 from ccdd.data.corpus import Language
 
@@ -38,7 +38,7 @@ def entries(**figures: Estimate) -> dict[str, Any]:
 
 def student(value: float, stderr: float, count: int) -> Estimate:
     """With Student's interval, for a standard error that was taken between `count` independent parts."""
-    margin = float(stats.t.ppf(0.975, count - 1) * stderr)
+    margin = float(scipy.special.stdtrit(count - 1, 0.975) * stderr)
     return Estimate(value, (value - margin, value + margin) if math.isfinite(margin) else None)
 
 
@@ -77,14 +77,14 @@ def proportion(hits: int, count: int) -> Estimate:
     """With Wilson's interval, which is still right at 0% and 100%."""
     if not count:
         return Estimate(math.nan, None)
-    low, high = stats.binomtest(hits, count).proportion_ci(method="wilson")
+    low, high = scipy.stats.binomtest(hits, count).proportion_ci(method="wilson")
     return Estimate(hits / count, (float(low), float(high)))
 
 
 def paired_change(gained: int, lost: int, count: int) -> Estimate:
     """In a proportion of the same items. Bonett and Price's interval keeps its width when few or none change."""
     up, down = (gained + 1) / (count + 2), (lost + 1) / (count + 2)
-    margin = float(stats.norm.ppf(0.975)) * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    margin = float(scipy.special.ndtri(0.975)) * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
     return Estimate((gained - lost) / count, (max(up - down - margin, -1.0), min(up - down + margin, 1.0)))
 
 

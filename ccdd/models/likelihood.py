@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from ccdd.data.batch import Batch
 from ccdd.diffusion.clean import CleanBatch, LikelihoodRequest
@@ -64,28 +64,30 @@ def perplexity_ratio(sums: Tensor, baseline: Tensor) -> tuple[float, float]:
     return float(difference.exp()), float(difference.exp() * stderr)
 
 
-class NatsPerToken(Metric):
+class NatsPerToken(nn.Module):
     """Σ nats / Σ tokens over sequences, with the standard error of that ratio.
 
     Sequences whose noise levels are stratified together are not independent, so the error is taken between groups
     that were stratified separately. It covers both the choice of text and the estimator's noise.
     """
 
-    full_state_update = False
-    higher_is_better = False
-    sums: Tensor
-
     def __init__(self) -> None:
         super().__init__()
-        self.add_state("sums", torch.zeros(3, GROUPS, dtype=torch.float64), dist_reduce_fx="sum")
+        self.sums: Tensor = nn.Buffer(torch.zeros(3, GROUPS, dtype=torch.float64))
 
     def update(self, nats: Tensor, tokens: Tensor, text_bytes: Tensor, group: Tensor) -> None:
         """Each is [B]. A sequence without scored tokens counts for nothing."""
         terms = torch.stack([nats.double(), tokens.double(), text_bytes.double()])
         self.sums.index_add_(1, group, terms.where(tokens > 0, 0))
 
+    def over_ranks(self) -> Tensor:
+        sums = self.sums.clone()
+        if dist.is_initialized():
+            dist.all_reduce(sums)
+        return sums
+
     def compute(self) -> dict[str, Tensor]:
-        (nats, tokens, text_bytes), (mean, stderr) = self.sums.sum(1), _per_token(self.sums[0], self.sums[1])
+        (nats, tokens, text_bytes), (mean, stderr) = (sums := self.over_ranks()).sum(1), _per_token(sums[0], sums[1])
         return {"nats": mean, "stderr": stderr, "bits_per_byte": nats / text_bytes / math.log(2), "tokens": tokens}
 
 
@@ -139,8 +141,7 @@ class Likelihoods(nn.Module):
         """The figures over all ranks since the last call."""
         figures: dict[str, float] = {}
         for name, metric in self.metrics.items():
-            result = metric.compute()
-            metric.reset()
+            result, metric.sums = metric.compute(), torch.zeros_like(metric.sums)
             value, stderr = result["nats"], result["stderr"]
             if name.startswith("ppl"):
                 value, stderr = value.exp(), value.exp() * stderr

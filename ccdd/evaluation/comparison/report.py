@@ -8,7 +8,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from scipy import stats
+import scipy
 
 from ccdd.common.nested import flatten, within
 from ccdd.evaluation.comparison.groups import Group, Member, group_by_settings, shown
@@ -129,7 +129,7 @@ def difference(values: BySeed, baseline: BySeed) -> Difference:
         return Difference(gap, None, None, 0)
     if not any(map(statistics.variance, sides)):  # Welch's degrees of freedom would be 0 / 0
         return Difference(gap, (gap, gap), "welch", 0)
-    low, high = stats.ttest_ind(*sides, equal_var=False).confidence_interval()
+    low, high = scipy.stats.ttest_ind(*sides, equal_var=False).confidence_interval()
     return Difference(gap, (float(low), float(high)), "welch", 0)
 
 
