@@ -23,7 +23,7 @@ from ccdd.formats.checkpoint import FOLDER, LAST, read_checkpoint
 from ccdd.options.arguments import quoted
 
 HERE = Path(__file__).parent
-CODE = ["ccdd", "configs", "examples", "results/*.py", "results/configs"]  # all that a figure depends on
+CODE = ["ccdd", "configs", "examples", "results", ":!results/*.json"]  # all that a figure depends on
 TABLE = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 TRIAL = ["max_steps=2", "batch_size=8", "validation.limit=8", "trainer.compile=false"]
 
