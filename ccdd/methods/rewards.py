@@ -167,7 +167,7 @@ class Rewards(Wrapper):
         # The loss of jumps would undo what the rewards teach them, and the bound reads no latent.
         batch = batch._replace(latents=None) if "jumps" in self.needs else batch
         parts: list[Any] = [part[::size] if isinstance(part, Tensor) else part for part in batch]
-        rows = CleanBatch(*parts)._replace(step_rows=batch.step_rows // size, head_rows=None, host=None)
+        rows = CleanBatch(*parts)._replace(step_rows=-(-batch.step_rows // size), head_rows=None, host=None)
         if (reencode := batch.reencode) is not None:  # it takes as many rows as the batch has
             rows = rows._replace(reencode=lambda tokens: reencode(tokens.repeat_interleave(size, 0))[::size])
         losses = self.method.loss(network, rows, replace(noise, index=noise.index[::size] // size))
