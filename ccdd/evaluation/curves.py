@@ -11,8 +11,6 @@ from ccdd.common.registry import register
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import LIKELIHOODS, log_axis, panels, plain, save
 from ccdd.evaluation.tables import number, print_table
-from ccdd.formats.checkpoint import read_checkpoint
-from ccdd.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 MEASURES = ("ppl_bound", "ppl_paper")
@@ -45,21 +43,20 @@ def evaluate(job: Job, settings: NoOptions) -> list[Run]:
     setups, protocols, noises = set(), set(), set()
     for name, location in job.checkpoints.items():
         require(location.kind == "ckpt", f"{name} is not a run folder, so it has no curve.")
-        path = Path(location.name)
-        folder = path.absolute().parent.parent
-        stored, history = read_checkpoint(path)["ccdd"], read_history(folder)
-        spec, config = ModelSpec.from_state(stored["model"]), stored["config"]
+    for model, entry in job.models():
+        folder = Path(model.path).absolute().parent.parent
+        spec, config, history = model.spec, model.config, read_history(folder)
         require(
             series(history, "val/ppl_bound")[0],
             f"{folder / FILE} holds no validation perplexity. Give the folder of a run that has validated.",
         )
-        setups.add((stored["data_key"], stored["valid_key"], config["batch_size"], config["validation"]["limit"]))
-        noises.add(stored["resolved"]["validation_seed"])
+        setups.add((model.data_key, model.valid_key, config["batch_size"], config["validation"]["limit"]))
+        noises.add(config["validation"].get("seed") or 0)
         if "ppl_paper" in spec.method.figures:
             protocols.add((config["validation"]["p_r"], spec.latent_masking))
         curves = {key: dict(zip(("steps", "values"), series(history, f"val/{key}"), strict=True)) for key in MEASURES}
         weights = "ema" if config["ema"] else "raw"
-        runs.append({"checkpoint": name, "model": spec.name, "weights": weights, "curves": curves})
+        runs.append({"checkpoint": entry["checkpoint"], "model": spec.name, "weights": weights, "curves": curves})
     if len(setups) > 1:
         log.warning(
             "These runs differ in text, tokenizer, batch size or validation limit, so their curves do not compare."
