@@ -1,7 +1,9 @@
 """The time and memory of each feature on one core, for a small input and one ten times as large.
 
 A command's time is that of its whole process. A time in Python is that of the call, once the libraries are imported and
-the model is loaded. The memory is the larger of the two processes' peaks on the large input.
+the model is loaded. The small call comes first, so it also pays for what a process does only once. "Outside" is the
+share of the time that is not in a network, a backward pass or an optimizer's step. The memory is the larger of the two
+processes' peaks on the large input.
 """
 
 import json
@@ -71,8 +73,8 @@ FEATURES = [
     ),
     training("Train by denoising", 4, TEXT),
     training("Train with jumps", 2, f"{TEXT} objective=jumps"),
-    training("Train with rollouts", 4, f"{TEXT} objective=rollout"),
-    training("Post-train", 4, f"checkpoint=text {TEXT} reward=critic sampler.steps=2 rewards.critic_head_start=1"),
+    training("Train with rollouts", 2, f"{TEXT} objective=rollout"),
+    training("Post-train", 2, f"checkpoint=text {TEXT} reward=critic sampler.steps=2 rewards.critic_head_start=1"),
     Feature("Sample {n} texts", 32, "sample checkpoint=text steps=8 num_samples={n}", "model.generate({n}, steps=8)"),
     Feature(
         "Stream {n} replies",
