@@ -64,9 +64,8 @@ class BackboneContract:
     def test_it_returns_states_and_latents_for_each_position(self) -> None:
         output = self.network()(self.inputs()._replace(layers=(0, 2)))
         assert output.hidden.shape == (ROWS, LENGTH, WIDTH)
-        assert {layer: state.shape for layer, state in output.states["tokens"].items()} == dict.fromkeys(
-            (0, 2), output.hidden.shape
-        )
+        shapes = {layer: state.shape for layer, state in output.states["tokens"].items()}
+        assert shapes == dict.fromkeys((0, 2), output.hidden.shape)
         assert not self.latent_dim or output.latents.shape == (ROWS, LENGTH, self.latent_dim)
 
     def test_padding_and_other_rows_change_nothing(self) -> None:
@@ -144,12 +143,10 @@ class MethodContract:
         assert model.generate(3, batch_size=1) == model.generate(3, batch_size=3)
         tokens, real = torch.arange(16).view(2, 8) % 3, (torch.arange(8) < 5).expand(2, 8)
         tokens, latents = tokens + (tokens >= model.spec.tokenizer.mask_id), torch.randn(2, 8, 4)
+        padded = CleanBatch(tokens, real, real, latents)
+        batches = (padded, CleanBatch(tokens[:, :5], real[:, :5], None, latents[:, :5]))
         for figure in model.spec.method.figures:
             asked, noise = LikelihoodRequest(torch.tensor([0.3, 0.8]).double(), figure), Noise(torch.arange(2), ())
-            batches = (
-                CleanBatch(tokens, real, real, latents),
-                CleanBatch(tokens[:, :5], real[:, :5], None, latents[:, :5]),
-            )
             nats = [model.spec.method.likelihood(model.denoiser, one._replace(asked=asked), noise) for one in batches]
             assert_close(*nats, atol=1e-3, rtol=1e-3)
 

@@ -19,8 +19,7 @@ from torch import Tensor
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.registry import lookup, register
 from ccdd.common.storage import write_text
-from ccdd.data.batch import Batch
-from ccdd.data.store import Split
+from ccdd.data.store import Batch, Split
 from ccdd.diffusion.clean import CleanBatch
 from ccdd.evaluation.probing import graders
 from ccdd.evaluation.sweep.closeness import Reference, ngram_keys

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from ccdd.common.errors import require
-from ccdd.common.nested import get, within
+from ccdd.common.options import get, within
 from ccdd.common.registry import import_plugins
 from ccdd.options.arguments import CONFIGS, config_name, group_options, read_assignments
 from ccdd.options.layers import Layer, Merged, Request, UnknownOption, leaves

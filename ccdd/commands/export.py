@@ -12,8 +12,7 @@ from ccdd.commands.outputs import CheckpointOptions, output_folder
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.locks import LockHeld, file_lock
 from ccdd.common.options import validated
-from ccdd.common.storage import write_text
-from ccdd.data.caching import read_json
+from ccdd.common.storage import read_json, write_text
 from ccdd.models.location import CONFIG, Loading
 from ccdd.options.layers import Request
 

@@ -28,7 +28,7 @@ from ccdd.commands.config import import_named_plugins, read_request, run_command
 from ccdd.commands.evaluate import expand_patterns
 from ccdd.commands.main import exit_status, log_to_console
 from ccdd.common.errors import UserError, first_line, require
-from ccdd.common.nested import within
+from ccdd.common.options import within
 from ccdd.common.storage import fingerprint, write_text
 from ccdd.formats.checkpoint import FOLDER
 from ccdd.options.arguments import (

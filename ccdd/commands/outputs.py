@@ -140,7 +140,7 @@ def on_devices(options: DeviceOptions, folder: Path) -> Iterator[Path]:
         return
     from torch.distributed import destroy_process_group
 
-    from ccdd.common.processes import SHARING, exchange
+    from ccdd.common.devices import SHARING, exchange
 
     is_first = _launch(options)
     with ExitStack() as stack:

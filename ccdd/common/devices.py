@@ -1,16 +1,18 @@
-"""Which device to use, and in what precision."""
+"""Which device to use and in what precision, and how several devices share the work of `sample` and `evaluate`."""
 
 import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
+import torch.distributed as dist
 
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.options import Precision
@@ -123,9 +125,8 @@ def process_device(kind: torch.device, chosen: object = None) -> torch.device:
     if kind.type == "cpu":
         return kind
     rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
-    return torch.device(
-        "cuda", (chosen[rank % len(chosen)] if isinstance(chosen, list) else rank) % torch.cuda.device_count()
-    )
+    index = chosen[rank % len(chosen)] if isinstance(chosen, list) else rank
+    return torch.device("cuda", index % torch.cuda.device_count())
 
 
 @contextmanager
@@ -136,3 +137,49 @@ def subnormals_flushed() -> Iterator[None]:
         yield
     finally:
         torch.set_flush_denormal(False)
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+SHARING = ContextVar("sharing", default=False)  # off in training, whose ranks have their own batches
+FAILED = "ccdd/failed"
+
+
+def exchange(value: Any) -> list[Any]:
+    """Every process's value, in the order of their ranks. If one is an error, all raise it and the sharing ends."""
+    values = [value] * dist.get_world_size()
+    SHARING.set(False)
+    try:
+        if isinstance(value, Exception):
+            _store().set(FAILED, "true")
+        dist.all_gather_object(values, value)
+    except RuntimeError as error:
+        raise UserError(f"Another process has ended, as when it is killed for memory: {first_line(error)}") from error
+    if errors := [one for one in values if isinstance(one, Exception)]:
+        raise errors[0]
+    SHARING.set(True)
+    return values
+
+
+def _store() -> Any:
+    return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+
+
+def shared_out(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`work(item)` for each item, in their order. The processes take turns, and a call inside `work` is not shared.
+
+    Every process runs the whole command and gets all the results, so a caller does not depend on their number.
+    """
+    if not SHARING.get():
+        return [work(item) for item in items]
+    rank, size, own, count = dist.get_rank(), dist.get_world_size(), [], 0
+    SHARING.set(False)
+    try:
+        for count, item in enumerate(items, 1):
+            if (count - 1) % size == rank and not _store().check([FAILED]):
+                own.append(work(item))
+    finally:
+        SHARING.set(True)
+    counts, parts = zip(*exchange((count, own)), strict=True)
+    require(len(set(counts)) == 1, "The processes do not have the same work. Give every node the same files and cores.")
+    return [parts[place % size][place // size] for place in range(count)]

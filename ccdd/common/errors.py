@@ -1,7 +1,9 @@
-"""The error that the commands show without a traceback."""
+"""The error that the commands show without a traceback, and warnings that are not repeated."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 
 class UserError(Exception):
@@ -29,3 +31,18 @@ def explained(cause: str, fix: str, errors: type[Exception] = Exception) -> Iter
         raise
     except errors as error:
         raise UserError(f"{cause}: {first_line(error)}\n{fix}") from error
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put the place before any error."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error
+
+
+@cache
+def warn_once(message: str) -> None:
+    """A command lists and opens its files several times."""
+    logging.getLogger(__name__).warning(message)

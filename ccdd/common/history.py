@@ -2,7 +2,6 @@
 
 import csv
 import io
-from collections.abc import Iterable
 from pathlib import Path
 
 from ccdd.common.errors import explained
@@ -25,20 +24,17 @@ def read_history(folder: Path) -> History:
     return dict(sorted(history.items()))
 
 
-def _csv(rows: Iterable[Iterable[object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
+def format_rows(history: History, columns: list[str], header: bool = False) -> str:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerows([["step", *columns]] if header else [])
+    writer.writerows([step, *(figures.get(name, "") for name in columns)] for step, figures in history.items())
     return text.getvalue()
-
-
-def format_rows(history: History, columns: list[str]) -> str:
-    return _csv([step, *(figures.get(name, "") for name in columns)] for step, figures in history.items())
 
 
 def write_history(folder: Path, history: History) -> list[str]:
     """Returns the columns after `step`."""
     columns = list(dict.fromkeys(name for figures in history.values() for name in figures))
-    write_text(folder / FILE, _csv([["step", *columns]]) + format_rows(history, columns))
+    write_text(folder / FILE, format_rows(history, columns, header=True))
     return columns
 
 

@@ -57,9 +57,7 @@ def _acquire(lock: BaseFileLock, timeout: float) -> None:
 def _stop_process(loss: LeaseCompromise) -> None:
     """Called on the renewing thread. Nothing may be saved on the way out, since the files may be another's by now."""
     logger.error(
-        "This process lost its lock %s, as happens when it is suspended for over %d seconds and another takes over. "
-        "It stops, so that the two do not write the same files. Repeat the command to go on.",
-        loss.lock_file,
-        LEASE_SECONDS,
+        f"This process lost its lock {loss.lock_file}, as happens when it is suspended for over {LEASE_SECONDS:.0f} "
+        "seconds and another takes over. It stops, so that the two do not write the same files. Repeat the command."
     )
     os._exit(1)

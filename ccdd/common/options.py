@@ -1,6 +1,9 @@
-"""Checks plain settings against a dataclass's annotations."""
+"""Plain, nested settings: reaching them by dotted keys, and checking them against a dataclass's annotations."""
 
+import copy
+from collections.abc import Collection
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar, cast
 
@@ -36,7 +39,9 @@ def validated(
         problems = [(_locate(values, problem["loc"]), problem) for problem in error.errors()]
     (key, value), problem = problems[0]
     if problem["type"] == "unexpected_keyword_argument":
-        raise UserError(f"There is no option {prefix}{key}. `--help` lists the options.")
+        close = get_close_matches(key, getattr(kind, "__dataclass_fields__", ()), 1)
+        hint = f"Did you mean {prefix}{close[0]}?" if close else "`--help` lists the options."
+        raise UserError(f"There is no option {prefix}{key}. {hint}")
     if problem["type"] == "missing":
         raise UserError(f"{(name := prefix + '.'.join(map(str, problem['loc'])))} is missing. Add +{name}=VALUE.")
     if not key:  # a ValueError of the class itself
@@ -56,3 +61,32 @@ def _locate(values: Any, location: tuple[int | str, ...]) -> tuple[str, Any]:
             keys.append(str(part))
             values = values[part]
     return ".".join(keys), values
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under their dotted keys. A plug-in's `options` stay whole, so that one left out is a change."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        nested = isinstance(value, dict) and not key.endswith("options")
+        flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return flat
+
+
+def within(key: str, sections: Collection[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def get(config: dict[str, Any], key: str) -> Any:
+    value: Any = config
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def put(config: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        if not isinstance(config.get(section), dict):
+            config[section] = {}
+        config = config[section]
+    config[name] = copy.deepcopy(value)

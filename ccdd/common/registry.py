@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.errors import explained, require
 
 Kind = Literal["method", "reward", "backbone", "objective", "schedule", "encoder", "source", "reveal", "puzzle", "task"]
 Part = TypeVar("Part")
@@ -22,8 +22,7 @@ _BUILT_IN: dict[Kind, dict[str, str]] = {
     "method": {
         **dict.fromkeys(("mdlm", "gidd"), "methods.masked"),
         **dict.fromkeys(("mdit", "mmdit", "moedit", "continuous"), "methods.ccdd"),
-        "ar": "methods.direct",
-        "looped": "methods.direct",
+        **dict.fromkeys(("ar", "looped"), "methods.direct"),
     },
     "reward": dict.fromkeys(("critic", "puzzle", "answer"), "callbacks.rewards"),
     "backbone": {
@@ -38,9 +37,8 @@ _BUILT_IN: dict[Kind, dict[str, str]] = {
     "schedule": {"lagged": "diffusion.schedule"},
     "encoder": {"lookup": "encoders.base"} | {name: f"encoders.{name}" for name in ("contextual", "counted")},
     "source": {
-        **{name: f"data.synthetic.{name}" for name in ("stories", "few_shot")},
         **{name: f"data.sources.{name}" for name in ("text", "hub")},
-        **dict.fromkeys(("grids", "random"), "data.synthetic.languages"),
+        **dict.fromkeys(("stories", "few_shot", "grids", "random"), "data.synthetic"),
         "puzzle": "puzzles.source",
     },
     "reveal": dict.fromkeys(_REVEAL_RULES, "sampling.rules"),
@@ -122,10 +120,6 @@ def import_plugins(modules: Iterable[str]) -> None:
     for module in modules:
         if str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))
-        try:
+        fix = "Give a module's name, without .py. Install what is missing, or run the command from its folder."
+        with explained(f"The plug-in {module} cannot be imported", fix, ModuleNotFoundError):
             importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            raise UserError(
-                f"The plug-in {module} cannot be imported: {first_line(error)}.\n"
-                "Give a module's name, without .py. Install what is missing, or run the command from its folder."
-            ) from error

@@ -56,14 +56,19 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def read_json(path: Path) -> Any:
+    """None if the file is missing or damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
 def remembered(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """The JSON object in `path`. If it is missing or damaged, it is computed and stored first."""
-    try:
-        return json.loads(path.read_text(encoding="utf-8"))
-    except (FileNotFoundError, ValueError):
-        values = compute()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, json.dumps(values))
+    if (values := read_json(path)) is None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, json.dumps(values := compute()))
     return values
 
 

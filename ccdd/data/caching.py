@@ -13,7 +13,7 @@ from typing import Any
 
 from ccdd.common.errors import UserError, explained, require
 from ccdd.common.locks import file_lock
-from ccdd.common.storage import fingerprint, write_text
+from ccdd.common.storage import fingerprint, read_json
 
 FORMAT_VERSION = 2  # part of every cache key. Raise it when a file is to be read or tokenized differently
 LARGE_FILE = 64 * 2**20
@@ -40,20 +40,12 @@ def locked(path: Path) -> Iterator[None]:
         raise UserError(f"Cannot write to {path.parent}: {error}. Set cache_dir to a writable folder.") from error
 
 
-def read_json(path: Path) -> Any:
-    """None if the file is missing or damaged."""
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
-
-
-def write_checked(path: Path, values: dict[str, Any]) -> None:
-    write_text(path, json.dumps({**values, "checksum": fingerprint(values)}, indent=1))
+def with_checksum(values: dict[str, Any]) -> str:
+    return json.dumps({**values, "checksum": fingerprint(values)}, indent=1)
 
 
 def read_checked(path: Path) -> dict[str, Any] | None:
-    """What `write_checked` wrote, unless the file is missing or any part of it is damaged."""
+    """What `with_checksum` was given, unless the file is missing or any part of it is damaged."""
     stored = read_json(path)
     return stored if isinstance(stored, dict) and stored.pop("checksum", None) == fingerprint(stored) else None
 
@@ -66,7 +58,7 @@ def remember(folder: Path, key: Any, compute: Callable[[], Any]) -> Any:
             if (stored := read_checked(path)) is None:
                 stored = {"value": json.loads(json.dumps(compute()))}
                 require_unchanged_files()
-                write_checked(path, stored)
+                path.write_text(with_checksum(stored))  # in place, so a kill leaves no temporary file behind
     return stored["value"]
 
 

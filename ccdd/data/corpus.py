@@ -1,11 +1,11 @@
 """What every source of text provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from math import log
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, cast
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -140,7 +140,10 @@ class Source(ABC):
     default_tokenizer: ClassVar[str | None] = None
     whole_documents: ClassVar[bool] = False  # whether a document must fit its row, where it would go on in the next
 
-    streaming = False  # not annotated, so that it is an option only of the sources that declare it
+    # These are not annotated, so that they are options only of the sources that declare them.
+    streaming, overlong = False, "refuse"
+    parts = cast("Mapping[str, Source]", {})  # the sources of a mixture, by name
+    shares = cast(Sequence[float], (1.0,))  # each source's share of the training tokens
 
     def __post_init__(self) -> None:  # noqa: B027
         """The place to check options against each other."""
@@ -150,29 +153,14 @@ class Source(ABC):
         return "rows"
 
     @property
-    def parts(self) -> dict[str, "Source"]:
-        """The sources of a mixture, by name."""
-        return {}
-
-    @property
     def sources(self) -> list["Source"]:
         """Those of a mixture, or else this one."""
         return list(self.parts.values()) or [self]
 
     @property
-    def shares(self) -> list[float]:
-        """Each source's share of the training tokens."""
-        return [1.0]
-
-    @property
-    def skips_overlong(self) -> bool:
-        """Whether a record that does not fit a sequence is dropped, where it would be refused."""
-        return False
-
-    @property
     def trains_on_validation(self) -> bool:
         """Whether all the training text is also given as validation text."""
-        return False
+        return any(part.trains_on_validation for part in self.parts.values())
 
     def settings(self) -> dict[str, Any]:
         """What `make_source` takes to find the same text from any folder."""

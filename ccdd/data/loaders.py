@@ -11,13 +11,10 @@ import torch
 
 from ccdd.common.errors import require
 from ccdd.common.storage import fingerprint
-from ccdd.data.batch import Batch
-from ccdd.data.store import SPANS, ReadRows, Split, read_joined
+from ccdd.data.store import SPANS, Batch, ReadRows, Split, read_joined
 
 ORDER_BLOCK = 4096  # examples ordered at once, which spreads numpy's overhead over many small steps
 PREFETCH = 2
-
-
 ROUNDS = 8  # of the shuffle
 
 

@@ -207,9 +207,8 @@ def _variables(fields: Mapping[str, Any], place: str) -> dict[str, Any]:
     tools = [from_json(tool) for tool in _listed(first_of(fields, "tools", "functions"), f"{place}: its 'tools'")]
     require(all(isinstance(tool, dict) for tool in tools), f"{place}: its 'tools' are not JSON schemas.")
     tools = [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
-    return options | filled(
-        {"tools": tools, "documents": _listed(fields.get("documents"), f"{place}: its 'documents'")}
-    )
+    documents = _listed(fields.get("documents"), f"{place}: its 'documents'")
+    return options | filled({"tools": tools, "documents": documents})
 
 
 def read_conversation(cells: Mapping[str, Any], fields: Mapping[str, Any], place: str) -> Conversation:

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from ccdd.common.errors import UserError, require
+from ccdd.common.errors import UserError, located, require
 from ccdd.data.corpus import Example, Layout, Record
 from ccdd.data.messages import Conversation
-from ccdd.data.sources.errors import located
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 PASSAGE_CHARACTERS = 2**16  # the tokenizer needs some hundred bytes for each character it is given at once
@@ -95,9 +94,8 @@ class Passage(NamedTuple):
         if record.chat is None:
             return Example(record.prompt, record.text, columns)
         *earlier, reply = record.chat.messages[: self.turn + 1]
-        return Example(
-            [{"role": role, "content": text, **more} for role, text, more in earlier], reply.content, columns
-        )
+        prompt = [{"role": role, "content": text, **more} for role, text, more in earlier]
+        return Example(prompt, reply.content, columns)
 
 
 def passages(records: Iterable[Record], tokenizer: Tokenizer, whole: bool = False) -> Iterator[Passage]:
@@ -182,13 +180,9 @@ class Packer:
         """With `whole`, a document of the rows layout must fit one row: it is a pair without a prompt."""
         self.whole = whole and layout == "rows"
         self._outgrown: Conversation | None = None
-        self.layout = layout
-        self.tokenizer = tokenizer
-        self.seq_len = seq_len
-        self.skip_overlong = skip_overlong
+        self.layout, self.tokenizer, self.seq_len, self.skip_overlong = layout, tokenizer, seq_len, skip_overlong
         self.tokens: list[int] = []
-        self.text_bytes = 0
-        self.documents = self.skipped = self.empty = self.marked = self.unknown = 0
+        self.text_bytes = self.documents = self.skipped = self.empty = self.marked = self.unknown = 0
 
     def add(self, passage: Passage) -> list[Row]:
         """The rows that this passage completes."""

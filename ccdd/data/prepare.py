@@ -20,15 +20,31 @@ from ccdd.data.corpus import Corpus, Example, Source, SplitName
 from ccdd.data.loaders import mapped_ahead
 from ccdd.data.packing import Packer, Passage, Row, encode, groups, passages, require_a_sequence
 from ccdd.data.store import HEADER, SPAN_TYPE, SPANS, TOKENS, CheckedFile, JoinedSplit, Split, SplitWriter, write_split
-from ccdd.data.tokenizers.fitting import FITTING_CHARACTERS, UNSPACED_BYTES, WORDS, fit_bpe, fit_chars, fitting_texts
-from ccdd.data.tokenizers.tokenizer import Tokenizer, load_separators
+from ccdd.data.tokenizers.chat import PLAIN_HEADINGS
+from ccdd.data.tokenizers.tokenizer import UNSPACED_BYTES, WORDS, Tokenizer, fit_bpe, fit_chars, load_separators
 
 logger = logging.getLogger(__name__)
 
+FITTING_CHARACTERS = 10_000_000
+PART = 4096  # the trainer's time grows with the square of the longest run without a space
 MOST_WORKERS = 16  # beyond this, the one thread that reads and packs is the limit
 ROUND_TRIP_CHARACTERS = 2_000  # checked in each group of passages whose number is a power of two
 SAVE_SECONDS = 30.0  # the most work that a kill loses
 PACKER_STATE = ("tokens", "text_bytes", "documents", "skipped", "empty", "marked", "unknown")
+
+
+def _fitting_texts(corpus: Corpus, limit: int | None) -> Iterator[str]:
+    """The first `limit` characters, in short parts."""
+    size = 0
+    for record in corpus.records():
+        for text in (record.prompt or "", record.text, *(PLAIN_HEADINGS if record.chat else ())):
+            for start in range(0, len(text), PART):
+                part = text[start : start + PART]
+                yield part
+                size += len(part)
+                if limit is not None and size >= limit:
+                    return
+    require(size, f"There is no text in {corpus.description}: it is empty. Give training data that holds text.")
 
 
 @watching_files()
@@ -47,7 +63,7 @@ def load_tokenizer(
     limit = FITTING_CHARACTERS // len(corpora) if name == "bpe" else FITTING_CHARACTERS if source.streaming else None
 
     def fit() -> dict[str, Any]:
-        texts = chain(*(fitting_texts(corpus.records(), corpus.description, limit) for corpus in corpora))
+        texts = chain(*(_fitting_texts(corpus, limit) for corpus in corpora))
         state = (fit_bpe(texts, vocab_size) if name == "bpe" else fit_chars(texts)).state()
         return {key: value for key, value in state.items() if key != "template"}
 
@@ -60,7 +76,6 @@ def prepare(
 ) -> Split:
     """The split in rows of `seq_len`, from the cache if it is there. Any number of processes may call this at once."""
     require(seq_len >= 1, f"seq_len is {seq_len}. Set it to 1 or more.")
-    require(workers is None or workers >= 1, f"The number of workers is {workers}. Set it to 1 or more.")
     parts: list[Split] = [PreparedSplit(one, split, tokenizer, seq_len, cache, workers) for one in source.sources]
     return parts[0] if len(parts) == 1 else JoinedSplit(parts)
 
@@ -121,7 +136,7 @@ class PreparedSplit(Split):
         source, tokenizer = self.source, self.tokenizer
         corpus = source.corpus(self.split, self.seq_len, self.cache)
         layout = [source.layout, tokenizer.template] if source.layout == "chat" else source.layout
-        made_by = tokenizer.rules_fingerprint, self.seq_len, layout, source.skips_overlong
+        made_by = tokenizer.rules_fingerprint, self.seq_len, layout, self._packer().skip_overlong
         return corpus, self.cache / "splits" / fingerprint(FORMAT_VERSION, corpus.identity, *made_by)
 
     def _find_again(self) -> Corpus:
@@ -158,8 +173,8 @@ class PreparedSplit(Split):
         raise UserError(f"Cannot read back the prepared text in {self.folder}. Set cache_dir to another disk.")
 
     def _packer(self) -> Packer:
-        source = self.source
-        return Packer(source.layout, self.tokenizer, self.seq_len, source.skips_overlong, source.whole_documents)
+        layout, skips = self.source.layout, self.source.overlong == "skip"
+        return Packer(layout, self.tokenizer, self.seq_len, skips and layout != "packed", self.source.whole_documents)
 
     def _write(self, writer: SplitWriter, corpus: Corpus) -> dict[str, Any]:
         """Returns what results record of the rows, beside the writer's counts."""
@@ -204,7 +219,8 @@ def tokenize(writer: SplitWriter, corpus: Corpus, split: SplitName, packer: Pack
         encoded = mapped_ahead(pool, lambda item: (encode(item[0], tokenizer), item[1]), placed, 2 * workers)
         for number, (group, place) in enumerate(encoded, state["groups"] + 1):
             if lossless and number.bit_count() == 1:
-                lossless = _round_trips(group, tokenizer)
+                texts = (item.text[:ROUND_TRIP_CHARACTERS] for item in group[:: max(1, len(group) // 8)])
+                lossless = all(tokenizer.decode(tokenizer.encode(text)) == text for text in texts)
             write([row for item in group for row in packer.add(item)])
             if time.monotonic() - saved_at >= SAVE_SECONDS:
                 packed = {name: getattr(packer, name) for name in PACKER_STATE}
@@ -212,8 +228,3 @@ def tokenize(writer: SplitWriter, corpus: Corpus, split: SplitName, packer: Pack
                 saved_at = time.monotonic()
         write(packer.finish())
     return packer.summary(writer.counts["rows"], split, where) | {"lossless": lossless and not packer.unknown}
-
-
-def _round_trips(group: list[Passage], tokenizer: Tokenizer) -> bool:
-    texts = (item.text[:ROUND_TRIP_CHARACTERS] for item in group[:: max(1, len(group) // 8)])
-    return all(tokenizer.decode(tokenizer.encode(text)) == text for text in texts)

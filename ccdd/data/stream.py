@@ -15,12 +15,11 @@ import numpy as np
 
 from ccdd.common.errors import require
 from ccdd.common.storage import fingerprint
-from ccdd.data.batch import Batch
 from ccdd.data.corpus import Anchor, Record, Source
 from ccdd.data.loaders import Turns, rank_slots, share, shuffled
 from ccdd.data.packing import Packer, encode, groups, passages, require_a_sequence
 from ccdd.data.sources.text import ShardedSource
-from ccdd.data.store import make_batch
+from ccdd.data.store import Batch, make_batch
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 
 ORDER_VERSION = 1  # checkpoints hold a key that is made with it, so raising it would strand streamed runs

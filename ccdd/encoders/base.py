@@ -17,8 +17,8 @@ from ccdd.common.errors import explained
 from ccdd.common.hub import is_commit
 from ccdd.common.registry import register, subclass
 from ccdd.common.storage import fingerprint
-from ccdd.data.batch import Batch
 from ccdd.data.caching import remember
+from ccdd.data.store import Batch
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.clean import in_blocks
 from ccdd.encoders.settings import EncoderSettings, kind_of
@@ -66,6 +66,8 @@ class Encoder(ABC):
 
     dim: int
     kind: str  # the name under which it is registered; set for it when it is built or restored
+    pad_id: int | None = None  # the token that its own tokenizer pads with, if the model shares that tokenizer
+    reads_masks = False  # whether it can encode text that holds mask tokens, as `latent_masking=reencode` needs
 
     @classmethod
     @abstractmethod
@@ -92,16 +94,6 @@ class Encoder(ABC):
         return {"name": self.kind, **self.state(), "kind": self.kind}
 
     @property
-    def pad_id(self) -> int | None:
-        """The token that its own tokenizer pads with, if the model shares that tokenizer."""
-        return None
-
-    @property
-    def reads_masks(self) -> bool:
-        """Whether it can encode text that holds mask tokens, as `latent_masking=reencode` needs."""
-        return False
-
-    @property
     def key(self) -> str | None:
         """None, or a string that changes with anything that changes the targets, which turns on the latent cache.
 
@@ -120,19 +112,14 @@ def targets(encoder: Encoder, batch: Batch, tokens: Tensor | None = None) -> Ten
     return encoder(tokens * prompt, prompt).where(prompt[..., None], latents)
 
 
-@dataclass(frozen=True)
 class BlockEncoder:
     """A block model's targets. Each block is encoded alone, so that its latents hold nothing of later text.
 
     It stands in for its encoder wherever targets are made. A checkpoint stores the encoder itself.
     """
 
-    encoder: Encoder
-    block_length: int
-
-    @property
-    def dim(self) -> int:
-        return self.encoder.dim
+    def __init__(self, encoder: Encoder, block_length: int) -> None:
+        self.encoder, self.block_length, self.dim = encoder, block_length, encoder.dim
 
     @property
     def key(self) -> str | None:

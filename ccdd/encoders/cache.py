@@ -15,10 +15,9 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from ccdd.common.errors import UserError
+from ccdd.common.errors import UserError, warn_once
 from ccdd.common.locks import LockHeld, file_lock
 from ccdd.common.storage import fingerprint
-from ccdd.data.sources.errors import warn_once
 from ccdd.data.store import CheckedFile, Split, row_checksums
 from ccdd.encoders.base import Encoder, targets
 

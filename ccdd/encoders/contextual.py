@@ -43,12 +43,6 @@ def principal_components(states: Tensor, dim: int, whiten: bool) -> Projection:
     return Projection(states.mean(0).float(), directions.float().contiguous())
 
 
-class Alignment(NamedTuple):
-    tokens: Tensor  # [B, M]: the same text in the encoder's tokens
-    real: Tensor  # [B, M] bool
-    weights: Tensor  # [B, L, M]: each row sums to 1
-
-
 def _retokenize(ids: list[int], ours: Tokenizer, theirs: Tokenizer) -> tuple[list[Span], list[int], list[Span]]:
     """Our tokens' spans in the decoded text, and the encoder's tokens with theirs."""
     our_spans: list[Span] = []
@@ -69,9 +63,10 @@ def _retokenize(ids: list[int], ours: Tokenizer, theirs: Tokenizer) -> tuple[lis
     return our_spans, their_ids or [theirs.eos_id], their_spans or [(0, 1)]
 
 
-def align(tokens: Tensor, attention_mask: Tensor | None, ours: Tokenizer, theirs: Tokenizer) -> Alignment:
-    """A token gets the mean of the encoder's tokens that share characters with it, weighted by how many.
+def align(tokens: Tensor, attention_mask: Tensor | None, ours: Tokenizer, theirs: Tokenizer) -> tuple[Tensor, ...]:
+    """The same text in the encoder's tokens [B, M], which of them are real [B, M], and their weights [B, L, M].
 
+    A token gets the mean of the encoder's tokens that share characters with it, weighted by how many.
     One that shares none, such as white space that the encoder drops, gets the nearest.
     """
     lengths = [tokens.shape[1]] * len(tokens) if attention_mask is None else attention_mask.sum(1).tolist()
@@ -89,7 +84,7 @@ def align(tokens: Tensor, attention_mask: Tensor | None, ours: Tokenizer, theirs
     weights = shared.clamp(min=0)
     nearest = shared.argmax(-1, keepdim=True)
     weights.scatter_(-1, nearest, weights.gather(-1, nearest).clamp(min=1))
-    return Alignment(their_ids.masked_fill(~real, theirs.pad_id), real, weights / weights.sum(-1, keepdim=True))
+    return their_ids.masked_fill(~real, theirs.pad_id), real, weights / weights.sum(-1, keepdim=True)
 
 
 def encodes_in_bf16(device: torch.device) -> bool:
@@ -139,9 +134,9 @@ class ContextualEncoder(Encoder):
         self.weights = digest(value for key, value in self.model.named_parameters() if not key.startswith("pooler."))
         self.projection = Projection(torch.zeros(width), torch.eye(width, dim))
         self.tokenizer, self._separators = tokenizer, load_separators(name, self.revision)
-        shared = (own for own in self._separators if own.fingerprint == tokenizer.fingerprint)
-        self.own_tokenizer = next(shared, self._separators.appended)
         self.table_size = self.model.get_input_embeddings().num_embeddings
+        shared = (own for own in self._separators if own.fingerprint == tokenizer.fingerprint)
+        self._read_with(next(shared, self._separators.appended))
         # RoBERTa's positions start after its padding index.
         first = getattr(getattr(self.model, "embeddings", None), "padding_idx", None)
         self.window = getattr(config, "max_position_embeddings", 2**30) - (0 if first is None else first + 1)
@@ -181,25 +176,18 @@ class ContextualEncoder(Encoder):
             "checkpoint was trained with.\nPoint encoder.name at a copy of the original. To resume a run, also give "
             "its output_dir, and encoder.revision if the original is an earlier commit on the hub.",
         )
-        encoder.own_tokenizer, encoder.projection = matching[0], Projection(state["mean"], state["matrix"])
+        encoder._read_with(matching[0])
+        encoder.projection = Projection(state["mean"], state["matrix"])
         return encoder
 
-    @property
-    def shares_tokenizer(self) -> bool:
-        return self.tokenizer.fingerprint == self.own_tokenizer.fingerprint
-
-    @property
-    def pad_id(self) -> int | None:
-        declared = self._separators.declared
-        return declared.pad_id if self.shares_tokenizer and declared.pad_id != declared.eos_id else None
-
-    @property
-    def reads_masks(self) -> bool:
-        return self.shares_tokenizer and self.tokenizer.mask_id < self.table_size
+    def _read_with(self, own: Tokenizer) -> None:
+        self.own_tokenizer, declared = own, self._separators.declared
+        self.shares_tokenizer = self.tokenizer.fingerprint == own.fingerprint
+        self.pad_id = declared.pad_id if self.shares_tokenizer and declared.pad_id != declared.eos_id else None
+        self.reads_masks = self.shares_tokenizer and self.tokenizer.mask_id < self.table_size
 
     @property
     def key(self) -> str:
-        """Changes with anything that changes the targets."""
         tokenizers = (self.tokenizer.fingerprint, self.own_tokenizer.fingerprint)
         return fingerprint(self.weights, self.layer, digest(self.projection), tokenizers)
 
@@ -221,8 +209,8 @@ class ContextualEncoder(Encoder):
         with torch.autocast(tokens.device.type, enabled=False):
             if self.shares_tokenizer:
                 return self._read(tokens, attention_mask)
-            alignment = align(tokens, attention_mask, self.tokenizer, self.own_tokenizer)
-            return alignment.weights @ self._read(alignment.tokens, alignment.real)
+            theirs, real, weights = align(tokens, attention_mask, self.tokenizer, self.own_tokenizer)
+            return weights @ self._read(theirs, real)
 
     def __call__(self, tokens: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         with torch.autocast(tokens.device.type, enabled=False):

@@ -14,8 +14,7 @@ import torch
 from ccdd import __version__
 from ccdd.common.devices import device_name
 from ccdd.common.errors import UserError, require
-from ccdd.common.nested import flatten, get
-from ccdd.common.options import PRECISIONS
+from ccdd.common.options import PRECISIONS, flatten, get
 from ccdd.common.storage import fresh_path, write_text
 from ccdd.data.corpus import Source
 from ccdd.data.prepare import prepare

@@ -5,11 +5,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from ccdd.common.devices import shared_out
 from ccdd.common.errors import UserError
-from ccdd.common.processes import shared_out
 from ccdd.common.registry import register
-from ccdd.data.batch import Batch
 from ccdd.data.loaders import EvaluationBatches
+from ccdd.data.store import Batch
 from ccdd.diffusion.denoiser import Trainable
 from ccdd.diffusion.noise import Noise
 from ccdd.encoders.base import restore_encoder

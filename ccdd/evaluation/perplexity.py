@@ -8,9 +8,9 @@ from pathlib import Path
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ccdd.common.devices import shared_out
 from ccdd.common.errors import UserError, require
-from ccdd.common.nested import flatten
-from ccdd.common.processes import shared_out
+from ccdd.common.options import flatten
 from ccdd.common.registry import register
 from ccdd.data.loaders import EvaluationBatches
 from ccdd.data.store import Split, lost_text

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ccdd.backbones.base import Backbone
 from ccdd.common.errors import require
-from ccdd.common.nested import flatten
+from ccdd.common.options import flatten
 from ccdd.common.registry import register
 from ccdd.data.store import Split
 from ccdd.diffusion.clean import CleanBatch

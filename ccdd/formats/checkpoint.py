@@ -90,9 +90,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except Exception as error:  # damage can surface as almost any error of Python's zip reader, or of torch's
         previous = path.with_name(PREVIOUS)
         fix = f"Use the one before it, {previous}." if previous != path and previous.exists() else "Copy it again."
-        raise DamagedCheckpoint(
-            f"{path} is cut off or damaged, or is not a checkpoint ({first_line(error)}).\n{fix}"
-        ) from error
+        cause = f"{path} is cut off or damaged, or is not a checkpoint ({first_line(error)})."
+        raise DamagedCheckpoint(f"{cause}\n{fix}") from error
     require(isinstance(contents, dict) and isinstance(contents.get("ccdd"), dict), foreign)
     version = contents["ccdd"].get("format")
     require(
@@ -131,12 +130,8 @@ def write_checkpoint(contents: dict[str, Any], path: Path, copies: Sequence[Path
             with open(file.name, "rb") as source, atomic_write(copy) as target:
                 shutil.copyfileobj(source, target)
         if rotate and path.exists():
-            _keep_as(path, path.with_name(PREVIOUS))
-
-
-def _keep_as(path: Path, other: Path) -> None:
-    other.unlink(missing_ok=True)
-    try:
-        other.hardlink_to(path)  # `path` stays in place until the new file replaces it
-    except OSError:
-        path.rename(other)  # a file system without links
+            (previous := path.with_name(PREVIOUS)).unlink(missing_ok=True)
+            try:
+                previous.hardlink_to(path)  # `path` stays in place until the new file replaces it
+            except OSError:
+                path.rename(previous)  # a file system without links

@@ -1,6 +1,7 @@
 """Checkpoints of MDLM (`kuleshov-group/mdlm-owt`) and of the CCDD authors' code, as models of our own."""
 
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,6 @@ MASKED_ONLY = Objective(token_weight="bound", p_drop=0.0, p_prompt=0.0)
 KINDS = {"diffusion": "dit", "mdit": "dit", "mmdit": "mmdit", "moedit": "moedit"}
 PATHS: dict[str, LatentPath] = {"vp_linear": "vp", "flow_linear": "flow"}
 LATENT_WEIGHTS: dict[str, LatentWeight] = {"ddpm_x": "inverse_signal", "inv_snr": "inverse_snr"}
-
-
 PARTS = ("weight", "bias")
 
 
@@ -52,10 +51,8 @@ class Renaming:
         return self.theirs[key].float()
 
     def shaped(self, key: str, rows: int) -> Tensor:
-        tensor = self.take(key)
-        refuse_misfits(
-            self.name, shapes={} if len(tensor) == rows else {key: (tensor.shape, [rows, *tensor.shape[1:]])}
-        )
+        if len(tensor := self.take(key)) != rows:
+            refuse_misfits(self.name, shapes={key: (tensor.shape, [rows, *tensor.shape[1:]])})
         return tensor
 
     def linear(self, ours: str, theirs: str) -> None:
@@ -117,10 +114,8 @@ class Renaming:
     def clocks(self, timeless: bool) -> None:
         """They have one clock, and ours add up, so a joint model's token clock is silenced."""
         clock = "latent_clock" if self.architecture.latent_dim else "token_clock"
-        for layer in ("mlp.0", "mlp.2"):
-            self.linear(f"{clock}.{layer}", f"sigma_map.{layer}")
-            if self.architecture.latent_dim:
-                self.linear(f"token_clock.{layer}", f"sigma_map.{layer}")
+        for name, layer in product((clock, "token_clock"), ("mlp.0", "mlp.2")):
+            self.linear(f"{name}.{layer}", f"sigma_map.{layer}")
         if self.architecture.latent_dim:
             self.state |= {key: torch.zeros_like(self.state[key]) for key in (f"token_clock.mlp.2.{p}" for p in PARTS)}
         if timeless:  # they pass a time of zero, whose features are constant, and so become part of the bias
@@ -141,12 +136,10 @@ def renamed(theirs: Mapping[str, Tensor], architecture: Architecture, name: str,
     for part in PARTS:
         moves.vocabulary(f"head.{part}", f"{tokens}.linear.{part}")
     if architecture.latent_dim:
-        for norm, linear, source in (
-            ("latent_in_norm", "latent_in", "latent_embed"),
-            ("latent_norm", "latent_out", latents),
-        ):
-            moves.final_norm(norm, source)
-            moves.linear(linear, f"{source}.linear")
+        moves.final_norm("latent_in_norm", "latent_embed")
+        moves.linear("latent_in", "latent_embed.linear")
+        moves.final_norm("latent_norm", latents)
+        moves.linear("latent_out", f"{latents}.linear")
     if architecture.normed_output:
         moves.state["latent_out_norm.weight"] = moves.take("continuous_output_norm.weight")
     for key in {"logit_bias", "logit_bias_x"} & theirs.keys():
@@ -218,14 +211,12 @@ def _reference_architecture(name: str, model: dict[str, Any], tokenizer: Tokeniz
             f"{name} has n_single_list={model['n_single_list']}. A {kind} is supported with {singles} throughout.",
         )
     routed = kind == "moedit"
+    shape = (model["hidden_size"], depth, model["n_heads"], model["cond_dim"])
     return Architecture(
-        kind=kind,
-        vocab_size=tokenizer.vocab_size,
-        mask_id=tokenizer.mask_id,
-        width=model["hidden_size"],
-        depth=depth,
-        heads=model["n_heads"],
-        cond_dim=model["cond_dim"],
+        kind,
+        tokenizer.vocab_size,
+        tokenizer.mask_id,
+        *shape,
         latent_dim=model.get("latent_dim", model["hidden_size"]) if joint else 0,
         dropout=model["dropout"],
         cross_rotary=False,

@@ -14,15 +14,8 @@ from ccdd.diffusion.noise import Noise
 RULES = ("ancestral", "even", "random", "spread", "confidence")
 DRAWING = ("temperature", "top_k", "top_p", "min_p")
 OBEYED = (*DRAWING, "do_sample", "max_new_tokens", "max_length", "num_return_sequences", "eos_token_id", "pad_token_id")
-# These change no token here.
-IGNORED = (
-    "use_cache",
-    "trust_remote_code",
-    "token_type_ids",
-    "bos_token_id",
-    "transformers_version",
-    "_from_model_config",
-)
+STAMPS = ("transformers_version", "_from_model_config")  # which a generation config carries
+IGNORED = ("use_cache", "trust_remote_code", "token_type_ids", "bos_token_id", *STAMPS)  # these change no token here
 # The value at which an option does nothing. It is False for any other.
 NEUTRAL = {"top_k": 0, "top_p": 1, "min_p": 0, "num_beams": 1, "repetition_penalty": 1, "length_penalty": 1}
 

@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from ccdd import __version__
 from ccdd.backbones.architecture import Base
 from ccdd.common.errors import explained, require
-from ccdd.common.storage import cache_root, file_sha256, fingerprint, write_text
-from ccdd.data.caching import read_json
+from ccdd.common.storage import cache_root, file_sha256, fingerprint, read_json, write_text
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion import noise
 from ccdd.formats import custom_generate
@@ -42,16 +41,6 @@ MASK = "<|diffusion_mask|>"
 NOT_CAUSAL = "a diffusion model, which cannot write from left to right. Give from_pretrained trust_remote_code=True"
 
 
-def _verify_files(location: Location, folder: str, checksums: Any) -> None:
-    require(isinstance(checksums, dict), f"The {CONFIG} of {location.name} has lost its checksums. Export it again.")
-    for name in (WEIGHTS, TOKENIZER):
-        require(
-            file_sha256(path := location.needed(folder + name)) == checksums.get(name),
-            f"{path} is cut off, damaged or changed: it does not match its checksum in {CONFIG}.\n"
-            "Copy or download it again, or export the model again.",
-        )
-
-
 def open_export(location: Location, loading: Loading) -> Model:
     stored, version = read_json(_paths_file(location.config)) or location.config, location.config.get("format")
     require(
@@ -62,7 +51,14 @@ def open_export(location: Location, loading: Loading) -> Model:
     with explained(f"The {CONFIG} of {location.name} is damaged", "Export it again."):
         stored = migrated_export(stored)
     if not stored.get("without_checksums"):
-        _verify_files(location, folder, stored.get("sha256"))
+        checksums: Any = stored.get("sha256")
+        require(isinstance(checksums, dict), f"The {CONFIG} of {location.name} lost its checksums. Export it again.")
+        for name in (WEIGHTS, TOKENIZER):
+            require(
+                file_sha256(path := location.needed(folder + name)) == checksums.get(name),
+                f"{path} is cut off, damaged or changed: it does not match its checksum in {CONFIG}.\n"
+                "Copy or download it again, or export the model again.",
+            )
     state, backend = read_tensors(location.needed(folder + WEIGHTS)), location.needed(folder + TOKENIZER).read_bytes()
     targets = take_under("encoder.", state)
     with explained(f"The {CONFIG} or {TOKENIZER} of {location.name} is damaged", "Export it again."):

@@ -1,7 +1,6 @@
 """Opens whatever `checkpoint=` names, as a `Model`."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,12 +34,7 @@ def open_checkpoint(location: Location, loading: Loading) -> Model:
     return Model(name, network, spec, config=config, step=contents["global_step"], weights=weights, **keys)
 
 
-OPENERS: dict[str, Callable[[Location, Loading], Model]] = {
-    "ckpt": open_checkpoint,
-    "ccdd": open_export,
-    "mdlm": open_mdlm,
-    "reference": open_reference,
-}
+OPENERS = {"ckpt": open_checkpoint, "ccdd": open_export, "mdlm": open_mdlm, "reference": open_reference}
 
 
 def _choose_chat(model: Model, chat: ChatChoice) -> None:

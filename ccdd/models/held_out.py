@@ -4,8 +4,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from ccdd.data.batch import Batch
-from ccdd.data.store import Split
+from ccdd.data.store import Batch, Split
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.models.generate import Sample
 from ccdd.models.prompts import puzzle_canvases

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ccdd.data.batch import Batch
+from ccdd.data.store import Batch
 from ccdd.diffusion.clean import CleanBatch, LikelihoodRequest
 from ccdd.diffusion.denoiser import Denoiser
 from ccdd.diffusion.noise import GOLDEN_RATIO, Noise

@@ -14,8 +14,8 @@ from tqdm.auto import tqdm
 
 from ccdd.backbones.base import Backbone
 from ccdd.backbones.kernels import fast_float32
+from ccdd.common.devices import shared_out
 from ccdd.common.errors import require
-from ccdd.common.processes import shared_out
 from ccdd.common.storage import fingerprint
 from ccdd.data.tokenizers.chat import Chat
 from ccdd.diffusion.denoiser import Denoiser

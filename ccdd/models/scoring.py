@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ccdd.common.devices import shared_out
 from ccdd.common.errors import require
-from ccdd.common.processes import shared_out
 from ccdd.data.messages import Message
 from ccdd.diffusion.clean import CleanBatch, LikelihoodRequest
 from ccdd.diffusion.denoiser import Inputs

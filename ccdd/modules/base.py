@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from ccdd.backbones.experts import choose_dispatch
 from ccdd.common.devices import repays_compiling
 from ccdd.common.errors import UserError, require
-from ccdd.data.batch import Batch, plain_batch
+from ccdd.data.store import Batch, plain_batch
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.clean import CleanBatch
 from ccdd.diffusion.noise import Noise, derive_seed

@@ -13,12 +13,11 @@ from lightning.pytorch import LightningDataModule
 from ccdd.common.errors import require
 from ccdd.common.hub import with_data_commit
 from ccdd.common.storage import cache_root, fingerprint
-from ccdd.data.batch import Batch
 from ccdd.data.corpus import Source
 from ccdd.data.loaders import EvaluationBatches, Turns, prefetched, rank_slots, training_batches
 from ccdd.data.prepare import prepare
 from ccdd.data.sources.build import Mixture, make_source
-from ccdd.data.store import ReadRows, Split, lost_text
+from ccdd.data.store import Batch, ReadRows, Split, lost_text
 from ccdd.data.stream import Position, Stream, step_of
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.formats.checkpoint import read_checkpoint

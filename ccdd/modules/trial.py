@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ccdd.backbones.verify import perturb
-from ccdd.data.batch import Batch
+from ccdd.data.store import Batch
 from ccdd.diffusion.denoiser import Criterion, Denoised, Inputs
 from ccdd.encoders.base import LookupEncoder
 from ccdd.models.huggingface.backbone import TransformersBackbone

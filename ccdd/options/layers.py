@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ccdd.common.errors import UserError, first_line, require
-from ccdd.common.nested import get, put, within
+from ccdd.common.options import get, put, within
 from ccdd.options.schema import chosen_sections, defaults, option_names
 
 # Options that belong to a choice, and mean nothing under another.

@@ -13,11 +13,10 @@ from itertools import takewhile, zip_longest
 from pathlib import Path
 from typing import Any
 
-from ccdd.common.errors import UserError, require
+from ccdd.common.errors import UserError, located, require
 from ccdd.data.sources.columns import Columns, Row
-from ccdd.data.sources.errors import advising, located
 from ccdd.data.sources.files import SUFFIXES, FileOptions, find_files, suffix_of
-from ccdd.data.sources.reader import read_whole
+from ccdd.data.sources.reader import advising, read_whole
 from ccdd.puzzles.base import Problem, Puzzle
 from ccdd.puzzles.sat import LITERALS, Sat
 

@@ -8,9 +8,8 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from ccdd.common.errors import UserError, require
+from ccdd.common.errors import UserError, located, require
 from ccdd.data.corpus import ReadyRows
-from ccdd.data.sources.errors import located
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.puzzles.base import Problem, Puzzle
 

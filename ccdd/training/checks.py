@@ -22,7 +22,7 @@ from ccdd.common.devices import COMPILE_STEPS, device_name, peak_memory, repays_
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.options import PRECISIONS
 from ccdd.common.storage import human_bytes
-from ccdd.data.batch import plain_batch
+from ccdd.data.store import plain_batch
 from ccdd.data.tokenizers.tokenizer import load_separators
 from ccdd.diffusion.settings import RewardOptions
 from ccdd.encoders.base import EncoderSetup, build_encoder

@@ -16,8 +16,7 @@ from ccdd.common import history
 from ccdd.common.errors import UserError, require
 from ccdd.common.hub import RepoType, commit_key, hub_commit, is_commit
 from ccdd.common.locks import LockHeld, file_lock
-from ccdd.common.storage import remove_partial_files, set_aside, write_text
-from ccdd.data.caching import read_json
+from ccdd.common.storage import read_json, remove_partial_files, set_aside, write_text
 from ccdd.formats.checkpoint import BEST, FOLDER, LAST, PREVIOUS, DamagedCheckpoint, find_checkpoint, read_checkpoint
 from ccdd.training.options import UNRECORDED
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ccdd.common.errors import require
 from ccdd.common.hub import is_commit
-from ccdd.common.nested import flatten, get, within
+from ccdd.common.options import flatten, get, within
 from ccdd.common.storage import fingerprint
 from ccdd.encoders.settings import kind_of
 from ccdd.options.arguments import NAMES, SPELLINGS

@@ -14,7 +14,7 @@ from ccdd.callbacks.rewards import TextJudge
 from ccdd.common.devices import pick_device, process_device, uses_bf16
 from ccdd.common.errors import require
 from ccdd.common.hub import with_data_commit
-from ccdd.common.nested import get
+from ccdd.common.options import get
 from ccdd.common.storage import cache_root
 from ccdd.data.prepare import load_tokenizer
 from ccdd.data.sources.build import make_source, require_unseen

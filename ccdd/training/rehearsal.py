@@ -9,7 +9,7 @@ import torch
 
 from ccdd.backbones.base import Backbone
 from ccdd.backbones.verify import verify_attention, verify_padding
-from ccdd.common.nested import get, within
+from ccdd.common.options import get, within
 from ccdd.diffusion.settings import LatentMasking, LatentPath, LatentWeight, TokenNoise, TokenWeight
 from ccdd.encoders.settings import TABLES, kind_of
 from ccdd.modules.trial import Trial

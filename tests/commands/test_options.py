@@ -12,7 +12,7 @@ from lightning import Trainer
 import ccdd
 from ccdd.commands.config import group_options, list_options, read_request
 from ccdd.commands.main import main
-from ccdd.common.nested import get
+from ccdd.common.options import get
 from ccdd.training.options import run_folder
 from tests.support.pretrained import TEXT
 from tests.support.refusals import assert_refused_without_torch

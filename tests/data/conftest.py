@@ -8,7 +8,7 @@ from pyarrow import parquet
 
 from ccdd import TextDataModule
 from ccdd.data.sources.build import make_source
-from ccdd.data.tokenizers.fitting import fit_bpe
+from ccdd.data.tokenizers.tokenizer import fit_bpe
 
 
 @pytest.fixture

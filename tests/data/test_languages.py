@@ -7,9 +7,7 @@ from tokenizers import models, normalizers, pre_tokenizers, trainers
 from ccdd import Record
 from ccdd.data import packing
 from ccdd.data.packing import Packer, encode, groups, passages
-from ccdd.data.tokenizers import fitting
-from ccdd.data.tokenizers.fitting import fit_bpe
-from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.data.tokenizers.tokenizer import Tokenizer, fit_bpe
 from tests.support import runs
 
 HAN = "".join(Random(0).choices([*"天地玄黄宇宙洪荒日月盈昃", "辰宿列张", "，", "。", "2024", "😀"], k=3000))
@@ -29,7 +27,7 @@ def test_text_without_combining_marks_splits_as_for_gpt2():
 
 
 def test_fitting_takes_only_so_much_text_without_spaces(monkeypatch):
-    monkeypatch.setattr(fitting, "UNSPACED_BYTES", 12)
+    monkeypatch.setattr("ccdd.data.tokenizers.tokenizer.UNSPACED_BYTES", 12)
     tokenizer = fit_bpe(["天地", "天地", "玄黄", "玄黄", "with spaces", "with spaces"], 400)
     assert [len(tokenizer.encode(word)) for word in ("天地", "玄黄", " spaces")] == [1, 6, 1]
 

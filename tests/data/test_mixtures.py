@@ -174,7 +174,7 @@ def test_fifty_sources_are_each_read_a_fixed_number_of_times(write, streaming, b
         ({"valid": "v.txt"}, "one path for each"),
         ({"train": ["a.txt", {"column": "body"}]}, "names its files as `train`"),
         ({"train": ["a.txt", {"name": "a/b", "streaming": True}]}, "for the whole mixture"),
-        ({"train": ["a.txt", {"name": "a/b", "colum": "x"}]}, r"no option data\.colum"),
+        ({"train": ["a.txt", {"name": "a/b", "colum": "x"}]}, r"data\.colum\. Did you mean data\.column"),
         ({"train": ["a.txt", {"name": "a/b"}], "weights": None}, "needs a mixture"),
     ],
 )

@@ -4,9 +4,9 @@ import gzip
 
 import pytest
 
+from ccdd.common.errors import warn_once
 from ccdd.data.sources import lines
 from ccdd.data.sources.build import make_source
-from ccdd.data.sources.errors import warn_once
 
 MOLECULES = ["CCO", "CC(=O)[O-].[Na+]", "C", "c1ccccc1Cl"]
 STORIES = ["A fox ran.\nIt fell.", "A crow flew.\n\nIt sang."]

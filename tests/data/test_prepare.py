@@ -17,8 +17,7 @@ from ccdd.data.prepare import load_tokenizer, prepare
 from ccdd.data.sources import shards
 from ccdd.data.sources.build import make_source
 from ccdd.data.store import SplitWriter
-from ccdd.data.tokenizers.fitting import fit_bpe
-from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.data.tokenizers.tokenizer import Tokenizer, fit_bpe
 from tests.support import runs
 
 

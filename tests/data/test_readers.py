@@ -12,6 +12,8 @@ import pytest
 from ccdd import UserError
 from ccdd.data.sources import lines
 from ccdd.data.sources.build import make_source
+from ccdd.data.sources.files import TableOptions
+from ccdd.data.sources.reader import file_rows
 
 DOCUMENTS = ["Café au lait… “hot”", 'He said "no", twice; then left', " indented [MASK]"]
 PLAIN = "\n".join(DOCUMENTS) + "\n"
@@ -344,9 +346,16 @@ POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\ns
 def test_a_git_lfs_pointer_is_never_read_or_skipped(name, tmp_path, write, read):
     write("d/0.txt", "text")
     for content in (POINTER, POINTER.replace("\n", "\r\n")):
-        write(f"d/{name}", content)
+        path = write(f"d/{name}", content)
+        with pytest.raises(UserError, match=f"{name} is a Git LFS pointer"):
+            file_rows(path, (), TableOptions())
         with pytest.raises(UserError, match=f"{name} is a Git LFS pointer"):
             read(valid=str(tmp_path / "d"), bad_records="skip")
+
+
+def test_a_compressed_git_lfs_pointer_is_refused(write, read):
+    with pytest.raises(UserError, match="is a Git LFS pointer"):
+        read(valid=write("a.txt.gz", COMPRESSORS[".gz"](POINTER.encode())), bad_records="skip")
 
 
 @pytest.mark.parametrize("suffix", [".bz2", ".xz"])

@@ -9,7 +9,7 @@ import yaml
 from ccdd import UserError
 from ccdd.data.prepare import load_tokenizer, prepare
 from ccdd.data.sources.build import make_source
-from ccdd.data.synthetic.stories import CAST, FREE, Stories
+from ccdd.data.synthetic import CAST, FREE, Stories
 
 STORY = (
     "Once, Sarah stayed behind the garden. A gentle golden pig followed her home. One night she bought a magic ring. "

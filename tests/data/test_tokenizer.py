@@ -9,9 +9,8 @@ import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from ccdd import UserError
-from ccdd.data.synthetic.stories import Stories
-from ccdd.data.tokenizers.fitting import fit_bpe, fit_chars
-from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.data.synthetic import Stories
+from ccdd.data.tokenizers.tokenizer import Tokenizer, fit_bpe, fit_chars
 
 MINILM, ROBERTA, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base", "openai-community/gpt2"
 LITERALS = "[MASK] <mask> [SEP] </s> <|endoftext|> [PAD]"
@@ -150,7 +149,7 @@ def test_chars_refuses_an_unseen_character():
 
 def test_loading_needs_no_heavy_library():
     code = (
-        "import sys, ccdd.data.sources; from ccdd.data.tokenizers.fitting import Tokenizer, fit_chars;"
+        "import sys, ccdd.data.sources; from ccdd.data.tokenizers.tokenizer import Tokenizer, fit_chars;"
         "Tokenizer.from_state(fit_chars(['a']).state());"
         "assert not {'transformers', 'datasets', 'lightning'} & set(sys.modules)"
     )

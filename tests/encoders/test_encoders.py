@@ -103,14 +103,14 @@ def test_alignment_follows_the_characters(qwen3, tmp_path):
     ours, theirs = load_tokenizer("chars", STORIES, 64, tmp_path), Tokenizer.from_pretrained(str(qwen3))
     short, long = [*ours.encode("The cat"), ours.eos_id, *ours.encode("The")], ours.encode("The cat ran near")
     tokens = torch.tensor([short + [0] * 5, long])
-    forward = align(tokens, torch.arange(16) < torch.tensor([[11], [16]]), ours, theirs)
-    pieces = theirs.pieces(forward.tokens[0, forward.real[0]].tolist())
+    found, real, weights = align(tokens, torch.arange(16) < torch.tensor([[11], [16]]), ours, theirs)
+    pieces = theirs.pieces(found[0, real[0]].tolist())
     assert pieces == ["The", " cat", "\n", "The"]
-    assert forward.weights[0, :11].argmax(-1).tolist() == [0] * 3 + [1] * 4 + [2] + [3] * 3
-    assert (forward.weights[0, :11].amax(-1) == 1).all()
+    assert weights[0, :11].argmax(-1).tolist() == [0] * 3 + [1] * 4 + [2] + [3] * 3
+    assert (weights[0, :11].amax(-1) == 1).all()
 
-    backward = align(torch.tensor([theirs.encode("The cat")]), None, theirs, ours)
-    torch.testing.assert_close(backward.weights[0], torch.tensor([[1 / 3] * 3 + [0] * 4, [0] * 3 + [1 / 4] * 4]))
+    *_, backward = align(torch.tensor([theirs.encode("The cat")]), None, theirs, ours)
+    torch.testing.assert_close(backward[0], torch.tensor([[1 / 3] * 3 + [0] * 4, [0] * 3 + [1 / 4] * 4]))
 
 
 def test_another_tokenizer_gets_the_states_of_the_same_text(qwen3, roberta):
@@ -179,6 +179,13 @@ class TestCache:
                 file.write(bytes([content[0] ^ 1]))
         assert np.array_equal(latents[rows], expected)
         assert calls == [last] and last > 0
+
+    def test_a_restored_encoder_keeps_its_projection_and_fills_a_cache_of_its_own(self, cache, tmp_path):
+        cache.fill(CPU, progress=False)
+        state = cache.encoder.stored() | {"matrix": cache.encoder.projection.matrix.flip(1)}
+        restored = LatentCache(tmp_path, cache.split, restore_encoder(state, cache.encoder.tokenizer))
+        rows = np.arange(len(cache.split))
+        np.testing.assert_allclose(restored.fill(CPU, progress=False)[rows], cache[rows][..., ::-1], atol=4e-3)
 
     def test_other_targets_or_tokens_get_another_cache(self, cache, qwen3, tmp_path):
         encoders = [

@@ -13,9 +13,8 @@ from transformers import PreTrainedTokenizerFast
 
 import ccdd
 from ccdd.common.history import read_history
-from ccdd.data.batch import Batch
 from ccdd.data.loaders import EvaluationBatches
-from ccdd.data.store import make_batch
+from ccdd.data.store import Batch, make_batch
 from ccdd.encoders.base import restore_encoder
 from ccdd.evaluation import replies
 from ccdd.evaluation.perplexity import _interval

@@ -11,7 +11,7 @@ import ccdd
 from ccdd import UserError
 from ccdd.common.history import read_history
 from ccdd.common.options import validated
-from ccdd.data.synthetic.few_shot import CATEGORIES
+from ccdd.data.synthetic import CATEGORIES
 from ccdd.evaluation.icl import task as icl
 from ccdd.evaluation.icl.data import SHAPES, DataSets, abstract_tasks, coordinate_task
 from ccdd.evaluation.icl.experiments import deviation_ratio

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from ccdd.data.batch import Batch
-from ccdd.data.synthetic.languages import Grids, all_grids
+from ccdd.data.store import Batch
+from ccdd.data.synthetic import Grids, all_grids
 from ccdd.evaluation.quality import Scored, collapse_signs, entropy, proportion, ratio, repetition, summarise
 from ccdd.models.likelihood import Likelihoods, NatsPerToken, perplexity_ratio
 from ccdd.models.settings import LikelihoodSettings

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ccdd
 from ccdd import UserError
 from ccdd.common.history import read_history, write_history
-from ccdd.data.synthetic.stories import Stories
+from ccdd.data.synthetic import Stories
 from ccdd.evaluation.curves import speedup
 from ccdd.evaluation.quality import entropy
 from ccdd.evaluation.sweep.judge import Judge

@@ -4,7 +4,7 @@ import pytest
 
 from ccdd import UserError
 from ccdd.data.sources.build import make_source
-from ccdd.data.tokenizers.fitting import fit_chars
+from ccdd.data.tokenizers.tokenizer import fit_chars
 from ccdd.puzzles import grade
 from ccdd.puzzles.base import load_puzzle
 from ccdd.puzzles.files import read_problems

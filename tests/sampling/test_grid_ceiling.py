@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ccdd.data.synthetic.languages import all_grids
+from ccdd.data.synthetic import all_grids
 from ccdd.diffusion.denoiser import Denoised
 from tests.support.models import VOCAB, ExactDenoiser, blank, last_step, make_method
 

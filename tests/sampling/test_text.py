@@ -5,8 +5,7 @@ import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 import ccdd
-from ccdd.data.tokenizers.fitting import fit_bpe, fit_chars
-from ccdd.data.tokenizers.tokenizer import Tokenizer
+from ccdd.data.tokenizers.tokenizer import Tokenizer, fit_bpe, fit_chars
 from ccdd.sampling.canvas import Canvas
 from tests.support.runs import train
 

@@ -18,7 +18,7 @@ import yaml
 
 from ccdd import UserError
 from ccdd.commands.main import main
-from ccdd.common.nested import flatten
+from ccdd.common.options import flatten
 from ccdd.data.loaders import training_batches
 
 ROOT = Path(__file__).parents[2]

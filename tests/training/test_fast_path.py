@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ccdd.commands.config import read_request
 from ccdd.common import devices
-from ccdd.data.batch import Batch
+from ccdd.data.store import Batch
 from ccdd.models.model import Model
 from ccdd.modules.trial import Dense, Trial
 from ccdd.training.assemble import untrained_spec

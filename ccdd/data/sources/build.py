@@ -1,7 +1,7 @@
 """From the `data` options to a source, or with `data.weights` to a mixture of sources."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import fields
@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ccdd.common.errors import UserError, require
-from ccdd.common.nested import get
-from ccdd.common.options import validated
+from ccdd.common.options import get, validated
 from ccdd.common.registry import subclass
 from ccdd.data.corpus import Corpus, Layout, Source, SplitName
 from ccdd.data.sources.files import WILDCARD, suffix_of
@@ -77,32 +76,21 @@ class Mixture(Source):
     kind = "text"
 
     def __init__(self, whole: dict[str, Any], sources: list[Source]) -> None:
-        self._whole, self._sources, self.streaming = whole, sources, whole["streaming"]
-
-    @property
-    def parts(self) -> dict[str, Source]:
-        names = [_name(source.settings()) for source in self._sources]
-        counts = Counter(names)
-        unique = (name if counts[name] == 1 else f"{name}-{number}" for number, name in enumerate(names, 1))
-        return dict(zip(unique, self._sources, strict=True))
-
-    @property
-    def shares(self) -> list[float]:
-        return [weight / sum(self._whole["weights"]) for weight in self._whole["weights"]]
+        self._whole, self.streaming = whole, whole["streaming"]
+        self.shares = [weight / sum(whole["weights"]) for weight in whole["weights"]]
+        names = [_name(source.settings()) for source in sources]
+        unique = (name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1))
+        self.parts = dict(zip(unique, sources, strict=True))
 
     @property
     def layout(self) -> Layout:
-        return self._sources[0].layout
-
-    @property
-    def trains_on_validation(self) -> bool:
-        return any(source.trains_on_validation for source in self._sources)
+        return self.sources[0].layout
 
     def settings(self) -> dict[str, Any]:
         train = self._whole["train"]
         found = [
             entry if isinstance(entry, str) else {key: source.settings()[key] for key in entry}
-            for entry, source in zip([train] if isinstance(train, str) else train, self._sources, strict=True)
+            for entry, source in zip([train] if isinstance(train, str) else train, self.sources, strict=True)
         ]
         return self._whole | {"train": found}
 
@@ -118,7 +106,7 @@ class Mixture(Source):
         require(len(names) == 1, f"The sources of a mixture need one layout, but {found}. Leave out one kind.")
 
     def corpus(self, split: SplitName, seq_len: int, cache: Path) -> Corpus:
-        corpora = [source.corpus(split, seq_len, cache) for source in self._sources]
+        corpora = [source.corpus(split, seq_len, cache) for source in self.sources]
         return Corpus(
             ", ".join(corpus.description for corpus in corpora),
             [corpus.identity for corpus in corpora],

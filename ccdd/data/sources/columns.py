@@ -1,4 +1,4 @@
-"""The row that the reader yields, and the columns of it that make a document, a pair or a chat."""
+"""The row or the error that the reader yields, and the columns that make a document, a pair or a chat."""
 
 import json
 import math
@@ -8,21 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from ccdd.common.errors import require
+from ccdd.common.errors import UserError, require, warn_once
 from ccdd.data.corpus import Anchor, Record
-from ccdd.data.messages import (
-    EXTRAS,
-    PREFERENCES,
-    SHAPE,
-    Conversation,
-    Message,
-    extras,
-    is_wanted,
-    read_conversation,
-    truth,
-    with_input,
-)
-from ccdd.data.sources.errors import ReadError, too_long, warn_once
+from ccdd.data.messages import EXTRAS, PREFERENCES, SHAPE, extras, is_wanted, read_conversation, truth, with_input
 
 MAX_BYTES = 2**28  # of a row of a small table, or of such a file that is one JSON list
 # What people write between documents. The last three are also markup, so they count only at a line's end.
@@ -34,6 +22,32 @@ MESSAGES = ("messages", "conversations", "conversation")
 INSTRUCTION, INPUT, OUTPUT = ("instruction",), ("input", "context"), ("output", "response")
 CONTEXT = {"input": INPUT, "system": ("system", "system_prompt"), "history": ("history",)}
 EXCHANGES = ((INSTRUCTION, OUTPUT), (("prompt",), ("completion", "chosen")))  # Alpaca's columns, and trl's
+
+
+class ReadError(UserError):
+    """`cause` ends with a fix that needs no option. `options` maps each option that also helps to the words after it.
+
+    The message names the options as `data=` has them. A reader yields one in place of a record that it cannot read.
+    """
+
+    def __init__(self, cause: str, **options: str) -> None:
+        self.cause, self.options = cause, options
+        super().__init__(self.worded({option: f"data.{option}" for option in options}))
+
+    def worded(self, keys: Mapping[str, str]) -> str:
+        """The message of a command that has these keys for the options. Those that it lacks are left out."""
+        advice = [keys[option] + words for option, words in self.options.items() if option in keys]
+        return f"{self.cause} Or set {', or '.join(advice)}." if advice else self.cause
+
+
+class DamagedFile(ReadError):
+    """Nothing more can be read from the file."""
+
+
+def too_long(place: str, limit: int) -> ReadError:
+    return ReadError(
+        f"{place}: the record is longer than {limit} bytes. Break it into shorter ones.", max_record_bytes=" higher"
+    )
 
 
 class Row(NamedTuple):
@@ -210,8 +224,7 @@ class PairColumns(Columns):
         response = self.without_markers(self.text(row, found, "response_column"))
         wanted = is_wanted(extras(cells, place), place)
         if not wanted or (prompt.strip() and not response.strip()):
-            chat = Conversation((Message("user", ""), Message("assistant", "")), (1,) * wanted, (1,) * (not wanted))
-            return Record("", "", *row[1:], chat)
+            return Record("", "", *row[1:], read_conversation({}, {"train": wanted}, place))  # an empty reply
         return Record(response, prompt, *row[1:]) if self.has_text(prompt + response, place) else None
 
 

@@ -10,19 +10,16 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Literal
 
-from ccdd.common.errors import explained, require
-from ccdd.data.sources.errors import ReadError, warn_once
+from ccdd.common.errors import explained, require, warn_once
+from ccdd.data.sources.columns import ReadError
 
 Format = Literal["txt", "jsonl", "csv", "tsv", "parquet", "arrow"]
 Document = Literal["line", "paragraph", "file"]
 SUFFIXES: dict[str, Format] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
     ".csv": "csv",
     ".tsv": "tsv",
-    ".parquet": "parquet",
-    ".pq": "parquet",
     ".arrow": "arrow",
 }
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
@@ -79,10 +76,8 @@ def file_options(settings: object, path: Path) -> FileOptions:
         advice = f" to one character, or {', '.join(AS_TYPED.values())}"
         raise ReadError(f"The delimiter cannot be {given.delimiter!r}. Leave it out.", delimiter=advice)
     chosen = given.format or SUFFIXES.get(suffix_of(path), "txt")
-    by_content = chosen == "txt" and given.format is None
-    return replace(
-        given, format=chosen, delimiter=delimiter, document=given.document or (None if by_content else "line")
-    )
+    document = given.document or (None if chosen == "txt" and given.format is None else "line")
+    return replace(given, format=chosen, delimiter=delimiter, document=document)
 
 
 def absolute(pattern: str) -> str:
@@ -101,9 +96,10 @@ def _is_data(path: Path) -> bool:
     return not saved_splits(path.parent) if path.name == "state.json" else not NOT_DATA.fullmatch(path.name)
 
 
-def refuse_pointer(path: Path) -> None:
+def refuse_pointer(path: Path, unpacked: bytes = b"") -> None:
+    """`unpacked` is the start of its content, if that has been read: a pointer may have been compressed."""
     require(
-        path.stat().st_size > POINTER_BYTES or not LFS_POINTER.match(path.read_bytes()),
+        not LFS_POINTER.match(unpacked or (path.read_bytes() if path.stat().st_size <= POINTER_BYTES else b"")),
         f"{path} is a Git LFS pointer, which stands for a file that was not downloaded. "
         "Run `git lfs pull` in its repository, or download the file itself.",
     )
@@ -134,6 +130,11 @@ def files_under(path: Path, left_out: list[Path]) -> list[Path]:
     return [file for entry in filter(_is_data, entries) for file in files_under(entry, left_out)]
 
 
+def has_tables(patterns: list[str]) -> bool:
+    """By the suffix of a path or a glob, or those of a folder's files."""
+    return any(suffix_of(file) in SUFFIXES for pattern in patterns for file in files_under(Path(pattern), []))
+
+
 def _files_of(pattern: str, key: str) -> list[Path]:
     paths = [Path(pattern)] if os.path.exists(pattern) else list(map(Path, sorted(glob.glob(pattern, recursive=True))))
     require(paths, f"{key}: {pattern} does not exist or matches no file. Check the path.")
@@ -150,7 +151,7 @@ def find_files(patterns: list[str], key: str) -> dict[Path, int]:
     `key` is the option that gave them.
     """
     files: dict[Path, tuple[Path, int]] = {}
-    for number, pattern in enumerate(patterns):
+    for number, pattern in enumerate(map(absolute, patterns)):
         with explained(f"{key}: cannot read {pattern}", "Check its permissions.", OSError):
             found = _files_of(pattern, key)
             for file in found:

@@ -16,11 +16,10 @@ from typing import Any
 
 from ccdd.common.errors import UserError, explained, require
 from ccdd.common.registry import register
-from ccdd.common.storage import fingerprint, write_text
-from ccdd.data.caching import file_digest, locked, read_json, remember
+from ccdd.common.storage import fingerprint, read_json, write_text
+from ccdd.data.caching import file_digest, locked, remember
 from ccdd.data.corpus import Anchor, SplitName
-from ccdd.data.sources.columns import Columns, Row
-from ccdd.data.sources.errors import ReadError
+from ccdd.data.sources.columns import Columns, ReadError, Row
 from ccdd.data.sources.files import refuse_pointer, saved_splits
 from ccdd.data.sources.reader import read_binary
 from ccdd.data.sources.shards import Shard
@@ -31,9 +30,6 @@ FIX = (
     "Check data.name, data.config and data.revision, and that this machine reaches the hub. "
     "data.name also takes a folder that holds a copy."
 )
-
-# A split's files, each with its version on the hub, and how many parts `datasets` reads it in (None if we do).
-Listing = dict[str, Any]
 
 
 @register("source", "hub")
@@ -47,6 +43,7 @@ class HubSource(ShardedSource):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.has_validation = self.valid_split is not None
         self.commit: str | None = None  # what `revision` stood for when the run started, if that is known
         require(self.name, "data=hub needs a data set. Set data.name to a hub id such as namespace/name, or a folder.")
         require(
@@ -56,10 +53,6 @@ class HubSource(ShardedSource):
         )
         if os.path.isdir(os.path.expanduser(self.name)):
             self.name = os.path.abspath(os.path.expanduser(self.name))
-
-    @property
-    def has_validation(self) -> bool:
-        return self.valid_split is not None
 
     def describe(self, split: SplitName) -> str:
         config = f" ({self.config})" if self.config else ""
@@ -110,23 +103,24 @@ class HubSource(ShardedSource):
                 raise FileNotFoundError("its files cannot be listed")
         return builder
 
-    def _listing(self, split: SplitName, cache: Path) -> Listing:
-        """The hub's answer, or its last one, so that a node without a connection finds text prepared earlier."""
-        name = self._split_name(split)
-        revisions = dict.fromkeys([self.commit or self.revision, self.revision])
-        memos = [
-            cache / "hub" / f"{fingerprint(self.name, self.config, revision, name)}.json" for revision in revisions
-        ]
-        local = os.path.isabs(self.name)
+    def _listing(self, split: SplitName, cache: Path) -> dict[str, Any]:
+        """A split's `files`, each with its version, and how many `parts` `datasets` reads it in (None if we do).
+
+        The hub's last answer is kept, so that a node without a connection finds text prepared earlier.
+        """
+        name, local = self._split_name(split), os.path.isabs(self.name)
+        keys = [fingerprint(self.name, self.config, at, name) for at in (self.commit or self.revision, self.revision)]
+        memos = [cache / "hub" / f"{key}.json" for key in keys]
         saved = saved_splits(Path(self.name)) if local else {}
         try:
             splits: Any = saved or self._builder.config.data_files
         except UserError:
-            known = next(filter(self._is_of_commit, map(read_json, memos)), None)
-            if local or known is None:
+            seen = filter(None, map(read_json, memos))
+            known = [one for one in seen if not self.commit or any(self.commit in file[1] for file in one["files"])]
+            if local or not known:
                 raise
             logger.warning("Cannot reach %s, so the version that was last seen is used", self.name)
-            return known
+            return known[0]
         require(
             name in splits,
             f"{self.name} has no split {name!r}. Set data.{split}_split to one of: {', '.join(map(str, splits))}.",
@@ -147,9 +141,6 @@ class HubSource(ShardedSource):
                 with suppress(UserError), locked(memo):  # a read-only cache costs only the fallback
                     write_text(memo, json.dumps(listing))
         return listing
-
-    def _is_of_commit(self, listing: Listing | None) -> bool:
-        return listing is not None and (self.commit is None or any(self.commit in file[1] for file in listing["files"]))
 
     def _read_file(self, url: str, columns: Columns, start: Anchor, every: bool) -> Iterator[Row | ReadError]:
         """Parquet is read directly, because a row group is a place to resume from."""

@@ -16,12 +16,11 @@ from typing import IO, Any
 
 from xopen import xopen
 
-from ccdd.common.errors import explained
+from ccdd.common.errors import UserError, explained, first_line, warn_once
 from ccdd.common.storage import file_sha256
 from ccdd.data.corpus import Anchor
-from ccdd.data.sources.columns import MARKER, Columns, Row, divided
-from ccdd.data.sources.errors import DamagedFile, ReadError, too_long, unreadable, warn_once
-from ccdd.data.sources.files import FileOptions, suffix_of
+from ccdd.data.sources.columns import MARKER, Columns, DamagedFile, ReadError, Row, divided, too_long
+from ccdd.data.sources.files import FileOptions, refuse_pointer, suffix_of
 
 HEAD_BYTES = 2**18
 ANCHOR_CHARACTERS = 2**16
@@ -46,6 +45,7 @@ def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], bool]]:
     """The file's content, and whether it is being decompressed."""
     with ExitStack() as stack:
         with explained(f"Cannot read {path}", "Check the path and its permissions.", OSError):
+            refuse_pointer(path)
             # Given a file without a name, xopen goes by the content: a download is often unpacked and not renamed.
             # It does not know the frame that pzstd puts first.
             stored = stack.enter_context(open(os.open(path, os.O_RDONLY), "rb"))
@@ -54,6 +54,14 @@ def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], bool]]:
         if hasattr(reader, "_trailing_error"):  # bz2 and lzma would take a damaged later stream for the file's end
             vars(reader)["_trailing_error"] = ()
         yield file, file is not stored
+
+
+def unreadable(path: Path, error: Exception, line: int | None = None) -> UserError:
+    """The file system's errors may pass, so only those of a decompressor count as damage."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None):
+        return UserError(f"Cannot read {path}: {first_line(error)}. Check the path and its permissions.")
+    where = f" at line {line}" if line else ""
+    return DamagedFile(f"{path} is damaged or cut off{where} ({first_line(error)}). Copy it again.")
 
 
 @contextmanager
@@ -67,7 +75,9 @@ def decompressing(path: Path, errors: type[Exception] = Exception) -> Iterator[N
 def read_head(path: Path) -> bytes:
     """The start of the content, which shows what kind of file it is."""
     with open_bytes(path) as (file, _), decompressing(path):
-        return file.read(HEAD_BYTES)
+        head = file.read(HEAD_BYTES)
+    refuse_pointer(path, head)
+    return head
 
 
 def content_digest(path: Path, whole: bool) -> str:
@@ -84,7 +94,7 @@ def _codec(head: bytes, named: str) -> str:
     return next(marked, f"{named}-le" if named in ("utf-16", "utf-32") else named)
 
 
-class Lines:
+class Lines(Iterator[str]):
     """Lines with "\\n" for any of LF, CRLF and CR. Never holds much more than `limit` bytes of one line.
 
     It also numbers the records that a reader makes of them, and keeps a recent anchor.
@@ -134,9 +144,6 @@ class Lines:
         """Says that reading could start from here."""
         if self._since_anchor >= ANCHOR_CHARACTERS and not self._inside_long_line:
             self._anchor, self._since_anchor = Anchor(self._file.tell(), self.line, self.number), 0
-
-    def __iter__(self) -> "Lines":
-        return self
 
     def __next__(self) -> str:
         raw = self._read()

@@ -1,7 +1,9 @@
 """A file of records, and the validation part that is cut from the end of a list of them."""
 
+import logging
 import re
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,17 +12,43 @@ from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ccdd.common.errors import UserError
+from ccdd.common.errors import UserError, require
 from ccdd.common.storage import fingerprint
 from ccdd.data.caching import remember, watching_files
 from ccdd.data.corpus import Anchor, Record
-from ccdd.data.sources.columns import Columns, Row
-from ccdd.data.sources.errors import BadRecords, DamagedFile, ReadError
+from ccdd.data.sources.columns import Columns, DamagedFile, ReadError, Row
 from ccdd.data.sources.lines import content_digest
 
+logger = logging.getLogger(__name__)
 RECORDS_TRIED = 100  # for the names of a file's columns, if its first records are bad
 MOST_HELD_OUT = 10_000_000  # characters, when data.holdout is a share
 SHORT_DOCUMENT = 1_000  # characters
+
+
+class BadRecords:
+    """Refuses the first, or else skips up to `limit`. Each is named and counted once, however often it is read."""
+
+    def __init__(self, limit: int | None = None) -> None:
+        self.limit = limit
+        self.messages: tuple[str, ...] = ()  # each names a record's place and fault
+
+    def meet(self, error: UserError | str) -> None:
+        if self.limit is None:
+            what = "the rest of this file" if isinstance(error, DamagedFile) else "a few such records"
+            raise UserError(f"{error}\ndata.bad_records=skip leaves out {what}. It may be added when a run is resumed.")
+        require(
+            len(self.messages) + (str(error) not in self.messages) <= self.limit,
+            f"More than data.max_bad_records={self.limit} records are bad. The latest:\n{error}\n"
+            "If the other records are read as they should be, raise data.max_bad_records.",
+        )
+        self.add([str(error)])
+
+    def add(self, messages: Iterable[str]) -> None:
+        """Count records that were skipped before a resume, or by another rank."""
+        for message in messages:
+            if message not in self.messages:
+                self.messages += (message,)
+                logger.warning("Skipped bad record %d (of at most %s): %s", len(self.messages), self.limit, message)
 
 
 class Cut(NamedTuple):
@@ -146,14 +174,12 @@ def _cut_end(
     """Shards are measured from the last backwards, and only as far as needed."""
     unit = "documents" if amount >= 1 else "characters"
     enough = amount + 1 if amount >= 1 else most / amount
-    sizes: list[int] = []
-    total = documents = 0
-    while len(sizes) < len(shards) and total < enough:
-        shard = shards[-1 - len(sizes)]
-        size = shard.survey(cache)
-        sizes.append(size[unit])
-        total, documents = total + size[unit], documents + size["documents"]
-    if not total:
+    totals, documents = [0], 0  # the units in so many of the last shards
+    while len(totals) <= len(shards) and totals[-1] < enough:
+        size = shards[-len(totals)].survey(cache)
+        totals.append(totals[-1] + size[unit])
+        documents += size["documents"]
+    if not (total := totals[-1]):
         raise _TooSmall(f"There is no text in {description}: it is empty. Give training data that holds text.")
     held = int(amount) if amount >= 1 else min(ceil(round(amount * total, 6)), most)
     if held >= total or (whole and documents == 1):
@@ -161,12 +187,8 @@ def _cut_end(
             f"data.holdout={amount} would hold out all {total} {unit} of {description}. "
             "Lower data.holdout, add text, or give validation data of its own."
         )
-    back = later = 0
-    while later + sizes[back] < held:
-        later += sizes[back]
-        back += 1
-    place, kept = len(shards) - 1 - back, later + sizes[back] - held
-    shard, where = shards[place], (unit, kept, held, later + sizes[back] == total, whole)
+    place = len(shards) - (back := bisect_left(totals, held, 1))
+    shard, where = shards[place], (unit, totals[back] - held, held, totals[back] == total, whole)
     number, character, anchor = shard.remember(cache, where, partial(_cut, shard, *where))
     cut = Cut(number, character, Anchor(*anchor))
     return [*shards[:place], replace(shard, before=cut)], [replace(shard, after=cut), *shards[place + 1 :]]

@@ -4,38 +4,24 @@ import logging
 from abc import abstractmethod
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, lru_cache, partial
-from itertools import chain, islice
+from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from ccdd.common.errors import UserError, require
+from ccdd.common.errors import UserError, require, warn_once
 from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint
 from ccdd.data.caching import file_digest
 from ccdd.data.corpus import Amount, Corpus, Count, Layout, Source, SplitName, Weight
 from ccdd.data.sources.columns import ChatColumns, Columns, PairColumns, column_named, holds_chats, listed
-from ccdd.data.sources.errors import BadRecords, warn_once
-from ccdd.data.sources.files import (
-    SUFFIXES,
-    Document,
-    FileOptions,
-    Format,
-    absolute,
-    file_options,
-    files_under,
-    find_files,
-    named,
-    suffix_of,
-)
+from ccdd.data.sources.files import Document, Format, absolute, file_options, find_files, has_tables, named
 from ccdd.data.sources.lines import content_digest
 from ccdd.data.sources.reader import read_rows
-from ccdd.data.sources.shards import Shard, hold_out
+from ccdd.data.sources.shards import BadRecords, Shard, hold_out
 
 logger = logging.getLogger(__name__)
-NOT_STREAMED = (
-    "Rows, chats and prompt and response pairs cannot be streamed, only packed text. Set data.streaming=false."
-)
+NOT_STREAMED = "Rows, chats and pairs cannot be streamed, only packed text. Set data.streaming=false."
 
 
 @dataclass
@@ -43,6 +29,7 @@ class ShardedSource(Source):
     """The options that the user's files and hub data sets share."""
 
     whole_documents = True
+    has_validation = False  # whether validation text is given. If not, it is cut from the training text
 
     layout: Layout = "packed"  # packed puts documents end to end across rows, and rows puts one in each row
     column: str | None = None  # the column or JSON key that holds the text; null is "text"
@@ -82,6 +69,7 @@ class ShardedSource(Source):
         )
         if self.holdout >= 1:
             self.holdout = int(self.holdout)
+        self.skipped = BadRecords(self.max_bad_records if self.bad_records == "skip" else None)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"layout": self._document_layout}
@@ -107,19 +95,6 @@ class ShardedSource(Source):
             elif holds_chats(names, ""):
                 self.layout = "chat"
         require(not self.streaming or self.layout == "packed", NOT_STREAMED)
-
-    @cached_property
-    def skipped(self) -> BadRecords:
-        return BadRecords(self.max_bad_records if self.bad_records == "skip" else None)
-
-    @property
-    def skips_overlong(self) -> bool:
-        return self.layout != "packed" and self.overlong == "skip"
-
-    @property
-    @abstractmethod
-    def has_validation(self) -> bool:
-        """Whether validation text is given. If not, it is cut from the training text."""
 
     @abstractmethod
     def describe(self, split: SplitName) -> str: ...
@@ -173,8 +148,8 @@ def _listed(patterns: str | list[Any] | None) -> list[Any]:
     return [patterns] if isinstance(patterns, str) else patterns or []
 
 
-def _identify(file: Path, options: FileOptions, columns: Columns, cache: Path, quick: bool) -> Any:
-    return [file_digest(file, cache, quick), asdict(options) | {"columns": columns.identity(quick)}]
+def _identify(file: Path, options: dict[str, Any], columns: Columns, cache: Path, quick: bool) -> Any:
+    return [file_digest(file, cache, quick), options | {"columns": columns.identity(quick)}]
 
 
 def _warn_if_blank(shard: Shard) -> None:
@@ -199,11 +174,11 @@ class TextSource(ShardedSource):
     format: Format | None = None  # null goes by the suffix, and an unknown one is txt
     # what one document of plain text is; null is a line, unless the file is SMILES, FASTA or divided by <|endoftext|>
     document: Document | None = None
-    encoding: str = FileOptions.encoding  # of files without a byte-order mark; cp1252 is Windows-1252
+    encoding: str = "utf-8"  # of files without a byte-order mark; cp1252 is Windows-1252
     # csv and tsv: one character, or tab, comma, semicolon or pipe; null takes the one that gives the wanted columns
     delimiter: str | None = None
     quotes: bool | None = None  # whether quotes enclose fields; null is true for csv and false for tsv
-    header: bool = FileOptions.header  # false names the columns 1, 2 and so on
+    header: bool = True  # false names the columns 1, 2 and so on
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -217,11 +192,8 @@ class TextSource(ShardedSource):
             "An entry of data.train has options of its own, which needs a mixture. Give data.weights too.",
         )
         self.delimiter = file_options(self, Path()).delimiter
+        self.has_validation = self.valid is not None
         self._inspected: set[Path] = set()
-
-    @property
-    def has_validation(self) -> bool:
-        return self.valid is not None
 
     def describe(self, split: SplitName) -> str:
         return ", ".join(_listed(getattr(self, split)))
@@ -265,7 +237,7 @@ class TextSource(ShardedSource):
 
     def _shard(self, file: Path, number: int, cache: Path) -> Shard:
         options, columns, group = file_options(self, file), self.columns, number if self.holdout_from == "each" else 0
-        identify = partial(_identify, file, options, columns, cache)
+        identify = partial(_identify, file, asdict(options), columns, cache)
         return Shard(file, identify, partial(read_rows, file, options), columns, group, file.stat().st_size)
 
     def _require_columns(self, plain: list[Path]) -> None:
@@ -273,11 +245,10 @@ class TextSource(ShardedSource):
         documents = self.layout in ("packed", "rows")
         if not plain or (documents and self.column is None):
             return
-        given = (files_under(Path(pattern), []) for pattern in _listed(self.train) + _listed(self.valid))
         options = " and ".join(f"data.{option}" for option in self.columns.names)
         lack = "holds no chats. Leave it out" if self.layout == "chat" else f"has no columns. Set {options} to null"
         require(
-            documents and self.format is None and any(suffix_of(file) in SUFFIXES for file in chain(*given)),
+            documents and self.format is None and has_tables(_listed(self.train) + _listed(self.valid)),
             f"{plain[0]} is read as plain text, which {lack}, or name its format with data.format=jsonl, csv, tsv or "
             "parquet.",
         )

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from ccdd.common.errors import UserError, explained, require
+from ccdd.common.errors import UserError, explained, require, warn_once
 from ccdd.data.messages import Message
-from ccdd.data.sources.errors import warn_once
 
 if TYPE_CHECKING:
     from ccdd.data.tokenizers.tokenizer import Tokenizer
@@ -24,15 +23,12 @@ Variables = Mapping[str, Any]
 NONE: Variables = {}
 
 PLAIN_MARK = "{# ccdd: plain #}"
-PLAIN: ChatTemplate = {
-    "source": PLAIN_MARK
-    + (
-        "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}\n\n{% endfor %}"
-        "{% if add_generation_prompt %}Assistant:\n{% endif %}"
-    ),
-    "variables": {},
-}
-_PLAIN = jinja2.Template(PLAIN["source"])
+_PLAIN_SOURCE = PLAIN_MARK + (
+    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+PLAIN: ChatTemplate = {"source": _PLAIN_SOURCE, "variables": {}}
+_PLAIN = jinja2.Template(_PLAIN_SOURCE)
 PLAIN_HEADINGS = ("System:\n", "User:\n", "Assistant:\n")
 # Printing today's date would give other tokens each day, and transformers hands a chat template no function of ours.
 _DATE_CODES = ("-d", "-m", *"aAbBcdDeFHIjmMpSTuwxXyYzZ")
@@ -59,11 +55,8 @@ def _without_each(messages: Sequence[Message], variables: Variables) -> Iterator
         fields = {name: value for name, value in messages[-1].fields.items() if name != key}
         yield repr(key), [*messages[:-1], messages[-1]._replace(fields=fields)], variables
     if any(one.role == "tool" and one.content.strip() for one in messages):
-        yield (
-            "the role 'tool'",
-            [one._replace(content="") if one.role == "tool" else one for one in messages],
-            variables,
-        )
+        emptied = [one._replace(content="") if one.role == "tool" else one for one in messages]
+        yield "the role 'tool'", emptied, variables
 
 
 class Chat:

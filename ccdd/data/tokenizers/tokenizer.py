@@ -1,15 +1,16 @@
-"""Text to ids and back, with the special ids that diffusion needs, and loading such a tokenizer from transformers."""
+"""Text to ids and back, with the special ids that diffusion needs. A tokenizer is loaded or fitted."""
 
 import codecs
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import pre_tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from ccdd.common.errors import UserError, explained, require
 from ccdd.common.registry import lookup
@@ -21,6 +22,12 @@ REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
 _UNSEEN = [*range(33), *range(127, 161), 173]
 _BYTES = {chr(256 + _UNSEEN.index(byte) if byte in _UNSEEN else byte): byte for byte in range(256)}
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
+UNSPACED_BYTES = 3_000_000  # in text without spaces hardly a word repeats, and the trainer takes 100 bytes for each
+SPECIAL_IDS = 2  # mask and end-of-text
+SMALLEST_BPE = 256 + SPECIAL_IDS
+# What merges never cross. It splits as GPT-2 does, except that a word goes on through combining marks (the vowels of
+# Indic scripts, Thai and Arabic) and zero-width joiners.
+WORDS = r"'(?:[stmd]|re|ve|ll)| ?\p{L}[\p{L}\p{M}\x{200C}\x{200D}]*| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def _bytes_of(token: str) -> bytes:
@@ -63,24 +70,20 @@ class Tokenizer:
         decoder = spec["decoder"] or {}
         self._continuation = decoder["prefix"] if decoder.get("type") == "WordPiece" else ""
 
-        size = self._known = max(self._vocabulary.values()) + 1
-        if mask_id is None:
-            mask_id = size
-        size = max(size, mask_id + 1)
-        if eos_id is None:
-            eos_id = size
+        self._known = max(self._vocabulary.values()) + 1
+        self.mask_id: int = self._known if mask_id is None else mask_id
+        self.eos_id: int = max(self._known, self.mask_id + 1) if eos_id is None else eos_id
+        self.pad_id: int = self.eos_id if pad_id is None else pad_id
+        self.vocab_size: int = max(self._known, self.mask_id + 1, self.eos_id + 1)
+        self.ends: tuple[int, ...] = (self.eos_id,)  # what ends a text; a chat model has more, such as its end of turn
         if unk_id is None:
             unk_id = spec["model"].get("unk_id", self._vocabulary.get(spec["model"].get("unk_token")))
-        self.vocab_size: int = max(size, eos_id + 1)
-        self.mask_id: int = mask_id
-        self.eos_id: int = eos_id
-        self.ends: tuple[int, ...] = (eos_id,)  # what ends a text; a chat model has more, such as its end of turn
-        self.pad_id: int = eos_id if pad_id is None else pad_id
         # GPT-2 names its end-of-text token as the unknown one, which its byte-level model never needs.
-        self.unk_id: int | None = None if unk_id in (mask_id, eos_id) else unk_id
+        self.unk_id: int | None = None if unk_id in (self.mask_id, self.eos_id) else unk_id
         flagged = (token["id"] for token in spec["added_tokens"] if token["special"])
         named = (self.mask_id, self.eos_id, self.pad_id, self.unk_id)
         self._reserved = frozenset(token for token in (*reserved, *flagged, *named) if token is not None)
+        self._silent = self._reserved - {self.unk_id}
 
     @classmethod
     def from_pretrained(cls, name: str, revision: str | None = None) -> "Tokenizer":
@@ -89,30 +92,15 @@ class Tokenizer:
 
     @classmethod
     def from_transformers(cls, loaded: Any, name: str, mask_id: int | None = None) -> "Tokenizer":
-        return cls(
-            loaded.backend_tokenizer,
-            name,
-            mask_id=loaded.mask_token_id if mask_id is None else mask_id,
-            eos_id=loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id,
-            pad_id=loaded.pad_token_id,
-            unk_id=loaded.unk_token_id,
-            reserved=loaded.all_special_ids,
-            template=template_of(loaded),
-        )
+        mask_id = loaded.mask_token_id if mask_id is None else mask_id
+        eos_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
+        ids = {"mask_id": mask_id, "eos_id": eos_id, "pad_id": loaded.pad_token_id, "unk_id": loaded.unk_token_id}
+        return cls(loaded.backend_tokenizer, name, **ids, reserved=loaded.all_special_ids, template=template_of(loaded))
 
     def state(self) -> dict[str, Any]:
         """Plain values from which `from_state` rebuilds this tokenizer."""
-        return {
-            "backend": self._spec,
-            "name": self.name,
-            "mask_id": self.mask_id,
-            "eos_id": self.eos_id,
-            "pad_id": self.pad_id,
-            "unk_id": self.unk_id,
-            "reserved": sorted(self._reserved),
-            "closed": self._closed,
-            "template": self.template,
-        }
+        public = {key: getattr(self, key) for key in ("name", "mask_id", "eos_id", "pad_id", "unk_id", "template")}
+        return {"backend": self._spec, **public, "reserved": sorted(self._reserved), "closed": self._closed}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Tokenizer":
@@ -196,16 +184,10 @@ class Tokenizer:
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """The text that each id adds. End-of-text is a newline, and other special ids but unknown add nothing."""
         tokens = [int(token) for token in ids]
-        pieces = [""] * len(tokens)
-        documents: list[list[int]] = [[]]
-        for place, token in enumerate(tokens):
-            if token == self.eos_id:
-                pieces[place] = "\n"
-                documents.append([])
-            elif token == self.unk_id or (0 <= token < self._known and token not in self._reserved):
-                documents[-1].append(place)
-        for places in documents:
-            for place, piece in zip(places, self._spell([tokens[place] for place in places]), strict=True):
+        pieces = ["\n" if token == self.eos_id else "" for token in tokens]
+        for _, run in groupby(enumerate(tokens), lambda pair: pair[1] == self.eos_id):
+            kept = {at: token for at, token in run if 0 <= token < self._known and token not in self._silent}
+            for place, piece in zip(kept, self._spell(list(kept.values())), strict=True):
                 pieces[place] = piece
         return pieces
 
@@ -245,10 +227,8 @@ class Tokenizer:
         spec = json.loads(self._spec)
         hidden = {token: self.alias(token) for token in self.special_tokens}
         for added in spec["added_tokens"]:
-            if added["content"] in hidden:
-                added.update(
-                    content=hidden[added["content"]], special=True, normalized=are_found and added["normalized"]
-                )
+            if alias := hidden.get(added["content"]):
+                added.update(content=alias, special=True, normalized=are_found and added["normalized"])
         model = spec["model"]
         if isinstance(model["vocab"], dict):
             model["vocab"] = {hidden.get(token, token): number for token, number in model["vocab"].items()}
@@ -274,16 +254,15 @@ def _with_backend(esm: Any) -> Any:
 
     vocabulary = esm.get_vocab()
     letters = sorted(vocabulary.keys() - set(esm.all_special_tokens), key=lambda token: (-len(token), token))
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, esm.unk_token))
+    backend = tokenizers.Tokenizer(models.WordLevel(vocabulary, esm.unk_token))
     finder = pre_tokenizers.Split(tokenizers.Regex("|".join(map(re.escape, letters))), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), finder])
-    backend.decoder = tokenizers.decoders.Fuse()
+    backend.decoder = decoders.Fuse()
     around = [(token, vocabulary[token]) for token in (esm.cls_token, esm.eos_token) if token]
     single = [token for token in (esm.cls_token, "$A", esm.eos_token) if token]
     backend.post_processor = tokenizers.processors.TemplateProcessing(single=single, special_tokens=around)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend, model_max_length=esm.model_max_length, **esm.special_tokens_map
-    )
+    longest = esm.model_max_length
+    return PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=longest, **esm.special_tokens_map)
 
 
 def load_transformers_tokenizer(name: str, revision: str | None, fix: str, kind: str = "AutoTokenizer") -> Any:
@@ -329,3 +308,35 @@ def separators(loaded: Any, name: str) -> Separators:
     if not appended or declared.eos_id in appended or declared.eos_id >= len(loaded):
         return Separators(declared, declared)
     return Separators(Tokenizer.from_state({**declared.state(), "eos_id": appended[0]}), declared)
+
+
+def _within_memory(texts: Iterable[str]) -> Iterator[str]:
+    """Without whatever exceeds `UNSPACED_BYTES` of the texts that have less than one space in 30 characters."""
+    unspaced = 0
+    for text in texts:
+        if 30 * text.count(" ") >= len(text) or (unspaced := unspaced + len(text.encode())) <= UNSPACED_BYTES:
+            yield text
+
+
+def fit_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """Byte-level, so that it reads any text without loss. A small corpus may give fewer than `vocab_size` ids."""
+    require(
+        vocab_size >= SMALLEST_BPE,
+        f"The 'bpe' tokenizer needs an id for each byte, so vocab_size={vocab_size} is too small. "
+        f"Set it to {SMALLEST_BPE} or more.",
+    )
+    backend = tokenizers.Tokenizer(models.BPE())
+    words = pre_tokenizers.Split(tokenizers.Regex(WORDS), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([words, as_bytes]), decoders.ByteLevel()
+    size, alphabet = vocab_size - SPECIAL_IDS, as_bytes.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=size, min_frequency=2, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(list(_within_memory(texts)), trainer)
+    return Tokenizer(backend, "bpe")
+
+
+def fit_chars(texts: Iterable[str]) -> Tokenizer:
+    seen = set(chain.from_iterable(texts))
+    backend = tokenizers.Tokenizer(models.BPE({character: i for i, character in enumerate(sorted(seen))}, []))
+    backend.decoder = decoders.Fuse()
+    return Tokenizer(backend, "chars", closed=True)

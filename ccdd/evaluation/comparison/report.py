@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import scipy
 
-from ccdd.common.nested import flatten, within
+from ccdd.common.options import flatten, within
 from ccdd.evaluation.comparison.groups import Group, Member, group_by_settings, shown
 from ccdd.evaluation.job import Job, Provenance, Run
 from ccdd.evaluation.puzzles.task import plot_seeds

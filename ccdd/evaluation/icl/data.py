@@ -20,7 +20,7 @@ from ccdd.common.errors import require
 from ccdd.data.sources.columns import Row
 from ccdd.data.sources.files import TableOptions
 from ccdd.data.sources.reader import file_rows, hub_rows
-from ccdd.data.synthetic.few_shot import CATEGORIES, OTHER_WORDS, TWO_KINDS, about_text
+from ccdd.data.synthetic import CATEGORIES, OTHER_WORDS, TWO_KINDS, about_text
 from ccdd.evaluation.icl.prompts import Example, Labels
 from ccdd.evaluation.settings import IclSettings, axis
 

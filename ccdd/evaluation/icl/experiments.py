@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ccdd.common.errors import require
-from ccdd.data.synthetic.few_shot import SCHEMES
+from ccdd.data.synthetic import SCHEMES
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.evaluation.icl.data import SHAPES, SIDES, DataSets, Task, coordinate_task
 from ccdd.evaluation.icl.prompts import Condition, Example, labels_for, usable

@@ -11,7 +11,7 @@ import torch
 
 from ccdd.common.errors import UserError, require
 from ccdd.data.messages import Message
-from ccdd.data.synthetic.few_shot import SEPARATOR, bracketed
+from ccdd.data.synthetic import SEPARATOR, bracketed
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.diffusion.denoiser import Cache, Inputs
 from ccdd.models.generate import padded

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from tqdm.auto import tqdm
 
+from ccdd.common.devices import shared_out
 from ccdd.common.errors import require
-from ccdd.common.processes import shared_out
 from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint, remembered
 from ccdd.evaluation.icl.data import DataSets

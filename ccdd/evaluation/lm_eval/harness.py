@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from lm_eval.api.model import LM
 
-from ccdd.common.processes import shared_out
+from ccdd.common.devices import shared_out
 from ccdd.data.messages import Message
 from ccdd.models.model import Model
 from ccdd.models.scoring import Continuation, as_clean, batches_by_length, in_windows, summed_nats

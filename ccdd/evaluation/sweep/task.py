@@ -13,8 +13,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ccdd import __version__
-from ccdd.common.devices import device_name
-from ccdd.common.processes import shared_out
+from ccdd.common.devices import device_name, shared_out
 from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint, remembered
 from ccdd.encoders.base import digest

@@ -1,1 +1,0 @@
-"""Generated corpora, whose true entropy is known."""
