@@ -16,6 +16,7 @@ def main() -> None:
         sys.modules[name].__path__ = [name.replace(".", "/")]
     model = AutoModelForMaskedLM.from_pretrained(job.model, dtype=job.dtype).eval()
     tokenizer = AutoTokenizer.from_pretrained(job.model)
+    tokenizer.eos_token = tokenizer.eos_token or tokenizer.pad_token  # as their loader does
     sampler = import_module("dllm.core.samplers").MDLMSampler(model=model, tokenizer=tokenizer)
 
     def generate(steps: int) -> list[str]:

@@ -40,7 +40,7 @@ def main() -> None:
     flash.layers.rotary.apply_rotary_emb_qkv_ = rotated
     flash.flash_attn_interface.flash_attn_varlen_qkvpacked_func = attended
     sys.modules |= dict.fromkeys(("flash_attn", "flash_attn.layers", "flash_attn.layers.rotary"), flash)
-    sys.modules |= {name: MagicMock(CosineLRScheduler=object) for name in UNUSED}
+    sys.modules |= {name: MagicMock(CosineLRScheduler=MagicMock) for name in UNUSED}
 
     shape = {"hidden_size": job.width, "n_blocks": job.depth, "n_heads": job.heads, "length": job.length, "dropout": 0}
     with initialize_config_dir(str(Path("configs").resolve()), version_base=None):  # as on our side, no dropout or EMA

@@ -6,6 +6,7 @@ import torch
 
 import ccdd
 from ccdd.commands.main import keep_freed_memory
+from ccdd.diffusion.settings import RewardOptions
 from ccdd.models.model import Model
 from ccdd.models.spec import ModelSpec
 from results.peers.timing import Job
@@ -30,8 +31,8 @@ def train(job: Job) -> None:
     from ccdd.modules.trial import Trial
 
     keep_freed_memory()
-    optimizer = OptimizerSettings(name="adamw", lr=3e-4)
-    recipe = Recipe(batch_size=job.batch, optimizer=optimizer, trainer=Kernels(compile=job.compile))
+    optimizer, kernels = OptimizerSettings(name="adamw", lr=3e-4), Kernels(compile=job.compile)
+    recipe = Recipe(batch_size=job.batch, optimizer=optimizer, rewards=RewardOptions([]), trainer=kernels)
     job.time(training_step(Trial(untrained(job), recipe, CPU, job.bf16)))
 
 
