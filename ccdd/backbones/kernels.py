@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +9,7 @@ from torch import Tensor
 
 MOST_PLAIN_KEYS = 512  # plain products keep every score, and gain less as rows grow
 LEAST_WIDE = 256  # a narrower network does not win back the kernel that oneDNN builds for each new shape
+IS_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 @contextmanager
@@ -19,9 +19,9 @@ def fast_float32(device: torch.device, width: int) -> Iterator[None]:
     torch calls oneDNN only for products that may be rounded to bf16. oneDNN rounds only with Intel's AMX, and a
     product that needs every bit checks that it has not.
     """
-    products: Any = torch.backends.mkldnn.matmul
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = products.fp32_precision
-    if device.type == "cpu" and width >= LEAST_WIDE and "AMD" in torch.cpu.get_capabilities().get("cpu_name", ""):
+    if device.type == "cpu" and width >= LEAST_WIDE and IS_AMD:
         products.fp32_precision = "bf16"
         exact = torch.full((128, 128), 1 + 2.0**-23)
         if not torch.mm(exact, torch.eye(128), out=torch.empty(128, 128)).equal(exact):
@@ -33,9 +33,10 @@ def fast_float32(device: torch.device, width: int) -> Iterator[None]:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
-    """`F.scaled_dot_product_attention`. In bf16 on a CPU, plain products take half its time, and less in training."""
+    """`F.scaled_dot_product_attention`. Where oneDNN multiplies, plain products take half its time, or less."""
     most = MOST_PLAIN_KEYS if query.requires_grad else min(MOST_PLAIN_KEYS // 2, 4 * query.shape[2])
-    if query.device.type != "cpu" or query.dtype != torch.bfloat16 or key.shape[2] > most:
+    fast = IS_AMD and query.dtype == torch.float32 and query.shape[1] * query.shape[3] >= LEAST_WIDE
+    if query.device.type != "cpu" or not (fast or query.dtype == torch.bfloat16) or key.shape[2] > most:
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal)
     scores = (query @ key.mT).float() * query.shape[-1] ** -0.5
     if is_causal:

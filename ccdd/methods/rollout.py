@@ -10,19 +10,12 @@ from ccdd.backbones.architecture import Architecture
 from ccdd.common.errors import require
 from ccdd.common.registry import register
 from ccdd.diffusion.clean import CleanBatch
-from ccdd.diffusion.denoiser import Head, Inputs, Trainable
+from ccdd.diffusion.denoiser import Inputs, Trainable
 from ccdd.diffusion.latents import add_noise, ddpm_step
 from ccdd.diffusion.noise import Noise
 from ccdd.methods.ccdd import CCDD
 from ccdd.methods.masked import Masked
 from ccdd.methods.objective import TIME_MARGIN, Corrupted, Loss, Losses, Objective
-
-
-@torch.no_grad()
-def _doubt(head: Head, hidden: Tensor) -> Tensor:
-    """[B, L]: minus the largest log-probability. Rounded, so that near ties fall alike in any batch."""
-    best = torch.cat([logits.log_softmax(1).amax(1) for _, logits in head.logits(hidden.flatten(0, 1))])
-    return -best.view(hidden.shape[:2]).round(decimals=5)
 
 
 @register("objective", "rollout")
@@ -89,7 +82,9 @@ class Rollout(Masked):
             outputs.append(output)
             if index + 1 == options.passes:
                 break
-            doubt, memory, estimate = _doubt(network.head, output.hidden), output.memory, output.latents
+            with torch.no_grad():  # rounded, so that near ties fall alike in any batch
+                best = [logits.log_softmax(1).amax(1) for _, logits in network.head.logits(output.hidden.flatten(0, 1))]
+            doubt, memory, estimate = -torch.cat(best).view_as(masked).round(decimals=5), output.memory, output.latents
             if not options.through:
                 memory, estimate = (None if part is None else part.detach() for part in (memory, estimate))
             if latents is not None and estimate is not None:

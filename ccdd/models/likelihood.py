@@ -45,12 +45,6 @@ def counted_tokens(batch: Batch, spec: ModelSpec) -> Tensor:
     return (batch.scored & (is_end.cumsum(1) == is_end.long())).sum(1)
 
 
-def without_separators(batch: Batch, pad_id: int) -> Batch:
-    """The authors find padding by its id, which Qwen's separator shares: no network sees one, and none is scored."""
-    real = batch.real & (batch.tokens != pad_id)
-    return replace(batch, real=real, scored=batch.scored & real, padded=True, latents=None)
-
-
 def _per_token(nats: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
     """Σ nats / Σ tokens over independent groups, and its standard error."""
     mean, count = nats.sum() / tokens.sum(), tokens.count_nonzero()
@@ -124,7 +118,10 @@ class Likelihoods(nn.Module):
         offset = (first + (batch.index // GROUPS).double() * GOLDEN_RATIO) % 1
         pad_id = self.encoder.pad_id if self.encoder and self.spec.layout == "packed" else None
         for name, metric in self.metrics.items():
-            rows = without_separators(batch, pad_id) if name == "ppl_paper" and pad_id is not None else batch
+            rows = batch
+            if name == "ppl_paper" and pad_id is not None:
+                real = batch.real & (batch.tokens != pad_id)  # the authors take Qwen's separator for padding
+                rows = replace(batch, real=real, scored=batch.scored & real, padded=True, latents=None)
             clean = clean_batch(rows, self.spec, None if name == "ppl_bound" or name in self.passes else self.encoder)
             if name in self.passes:
                 sampler = replace(self.spec.sampler, steps=self.passes[name])

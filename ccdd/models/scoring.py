@@ -154,16 +154,6 @@ def longest_text(spec: ModelSpec) -> int:
     return spec.seq_len - 1 if spec.method.causal else spec.seq_len
 
 
-def _layer_numbers(model: Model, layers: Sequence[int] | None) -> list[int]:
-    last = model.spec.architecture.depth * model.spec.architecture.loops
-    chosen = list(range(last + 1) if layers is None else layers)
-    require(
-        chosen and all(isinstance(layer, int) and -last - 1 <= layer <= last for layer in chosen),
-        f"layers is {chosen}, but {model.path} has layers 0 to {last}. List some of those, or -1 for the last.",
-    )
-    return [layer % (last + 1) for layer in chosen]
-
-
 def _row(spec: ModelSpec, tokens: list[int]) -> list[int]:
     row = [*spec.framing.before, *tokens, *spec.framing.after]
     if spec.method.causal:
@@ -176,7 +166,13 @@ def token_states(
     model: Model, texts: Sequence[list[int]], layers: Sequence[int] | None, batch_size: int
 ) -> Iterator[tuple[int, Tensor]]:
     """Each text's place in `texts`, and its states [layers, tokens, width] in float32 on the CPU. The longest first."""
-    spec, numbers = model.spec, _layer_numbers(model, layers)
+    spec, last = model.spec, model.spec.architecture.depth * model.spec.architecture.loops
+    chosen = list(range(last + 1) if layers is None else layers)
+    require(
+        chosen and all(isinstance(layer, int) and -last - 1 <= layer <= last for layer in chosen),
+        f"layers is {chosen}, but {model.path} has layers 0 to {last}. List some of those, or -1 for the last.",
+    )
+    numbers = [layer % (last + 1) for layer in chosen]
     for place, tokens in enumerate(texts):
         require(
             0 < len(tokens) <= longest_text(spec),

@@ -133,18 +133,16 @@ def plan(
     usual = {} if direction is None and latent is None else usual_options(model.spec, direction is not None)
     if negative_prompt is not None:
         require(template is None, "negative_prompt stands for a prompt. With a template, leave it out.")
-        canvases = [_with_negative(model, one, text_of(negative_prompt, "negative_prompt")) for one in canvases]
+        text, window = text_of(negative_prompt, "negative_prompt"), model.spec.seq_len
+        for place, canvas in enumerate(canvases):
+            other = reply_canvas(model, [Message("user", text)]) if canvas.is_reply else model.prompt_canvas(text)
+            count = other.given_end
+            require(count < window, f"negative_prompt takes {count} tokens, and the window has {window}. Shorten it.")
+            other = replace(other, tokens=other.tokens[:count] + canvas.tokens[canvas.given_end :])
+            canvases[place] = replace(canvas, negative=other)
         usual["prompt_guidance"] = PROMPT_GUIDANCE
     sampler = model.sampler(**usual | {name: value for name, value in options.items() if value is not None})
     if sampler.prompt_guidance != 1 and not any(canvas.given or canvas.negative for canvas in canvases):
         model.warn("prompt_guidance acts only with a prompt or a negative_prompt.")
         sampler = replace(sampler, prompt_guidance=1.0)
     return canvases, sampler
-
-
-def _with_negative(model: "Model", canvas: Canvas, text: str) -> Canvas:
-    turn = [Message("user", text)]
-    other = reply_canvas(model, turn) if canvas.is_reply else model.prompt_canvas(text)
-    count, window = other.given_end, model.spec.seq_len
-    require(count < window, f"negative_prompt takes {count} tokens, and the window has {window}. Shorten it.")
-    return replace(canvas, negative=replace(other, tokens=other.tokens[:count] + canvas.tokens[canvas.given_end :]))

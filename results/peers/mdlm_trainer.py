@@ -48,7 +48,10 @@ def main() -> None:
     tokenizer = SimpleNamespace(vocab_size=job.vocab_size, mask_token="[MASK]", mask_token_id=job.vocab_size - 1)
     with patch("transformers.AutoTokenizer.from_pretrained"):  # it would download the tokenizer of its judge
         module = import_module("diffusion").Diffusion(config, tokenizer)
-    (optimizer,), _ = module.configure_optimizers()
+    chosen = config.optim
+    optimizer = torch.optim.AdamW(
+        module.parameters(), chosen.lr, (chosen.beta1, chosen.beta2), chosen.eps, chosen.weight_decay
+    )
 
     def step() -> None:
         batch = job.random_batch()

@@ -45,8 +45,7 @@ def export(job: Job) -> None:
 
 
 def sample(job: Job) -> None:
-    """From the export, as `ccdd sample` would by default, which is not compiled."""
-    keep_freed_memory()
+    """From the export, with the default options, so it is not compiled."""
     model = ccdd.load(job.folder, device="cpu", precision=job.precision)
     job.time(lambda: model.generate(job.batch, job.steps, job.guidance, reveal="ancestral"))
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ccdd.backbones import head
 from ccdd.backbones.kernels import attend, fast_float32
 
 PADDED = (torch.arange(6) < torch.tensor([[6], [3]]))[:, None, None]
@@ -38,3 +39,21 @@ def test_fast_float32_loses_no_precision_and_leaves_torchs_setting_as_it_was():
         raise KeyError
     torch.testing.assert_close(product.double(), left.double() @ right.double(), atol=1e-4, rtol=0)
     assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+def test_a_frozen_head_gives_the_same_logits_a_slab_at_a_time():
+    layer, random = head.VocabularyHead(8, 5000, 7), torch.Generator().manual_seed(0)
+    layer.weight.data.normal_(generator=random)
+    hidden = torch.randn(40, 8, generator=random)
+    with torch.autocast("cpu", torch.bfloat16):
+        ((_, whole),) = layer.logits(hidden, rounded=True)
+        layer.requires_grad_(False)
+        ((_, in_slabs),) = layer.logits(hidden, rounded=True)
+    torch.testing.assert_close(in_slabs, whole)
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"mask": PADDED}])
+def test_wide_attention_in_float32_follows_torchs_kernel(options):
+    inputs = torch.randn(3, 2, 4, 6, 64, generator=torch.Generator().manual_seed(0))
+    wanted = F.scaled_dot_product_attention(*inputs, options.get("mask"), is_causal="is_causal" in options)
+    torch.testing.assert_close(attend(*inputs, **options), wanted)

@@ -3,13 +3,16 @@
 import inspect
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ccdd.backbones.head import chunks
+from ccdd.backbones.kernels import IS_AMD, MOST_PLAIN_KEYS
 from ccdd.diffusion.clean import CleanBatch
 from ccdd.diffusion.denoiser import Cache, Denoised, Inputs
 from ccdd.sampling.canvas import Framing
@@ -75,7 +78,8 @@ class OutsideNetwork(nn.Module):
         return self
 
     def _run(self, tokens: Tensor, **options: Any) -> tuple[Any, list[Tensor]]:
-        with torch.autocast(tokens.device.type, enabled=False):
+        plain = IS_AMD and tokens.is_cpu and tokens.shape[1] <= MOST_PLAIN_KEYS // 2 and self.family != "causal"
+        with torch.autocast(tokens.device.type, None, False), sdpa_kernel(SDPBackend.MATH) if plain else nullcontext():
             output = body_of(self.model)(input_ids=tokens.to(self.model.device), **options)
         self.output_kind = type(output)
         states = (*(output.hidden_states or ()), output.last_hidden_state)
