@@ -130,7 +130,7 @@ def table(file: Path) -> str:
     lines = [["", *columns], ["---"] * (len(columns) + 1), *([r, *(figure(r, c) for c in columns)] for r in rows)]
     seeds = f"Means over seeds {', '.join(map(str, result['seeds']))}, with their range. " * bool(result["seeds"])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines if rows) + (
-        f"\n{seeds}{command} took {result['cpu_minutes']:.0f} CPU minutes ({result['host']}), "
+        f"\n{seeds}{command} took {result['cpu_minutes']:.1f} CPU minutes ({result['host']}), "
         f"at commit {' and '.join(result['commits'])}.\n"
     )
 

@@ -59,6 +59,7 @@ def read_request(command: str, arguments: list[str], folder: str | None = None) 
         groups = {"task", error.key.split(".")[0]} & {"task", "data", "logger"} & {*error.known}
         choices = [f"{group}={option}" for group in sorted(groups) for option in group_options(group)]
         owners = [choice for choice in choices if error.key in _request(command, [choice]).merge().known]
+        owners.sort(key=lambda choice: choice != "data=text")  # the likeliest first
         require(not owners, f"There is no option {error.key} here. It comes with {' or '.join(owners)}.")
         raise
     return request
