@@ -14,7 +14,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from ccdd.data.loaders import EvaluationBatches
-from ccdd.evaluation.puzzles.solving import solve
+from ccdd.evaluation.puzzles import puzzle_canvas, solve
 from ccdd.evaluation.quality import entropy, repetition
 from ccdd.models.generate import Sample
 from ccdd.models.held_out import canvases_like, held_out_samples
@@ -75,8 +75,9 @@ class Validation(Callback):
         with pl_module.as_model() as model:
             if isinstance(source := self.data.source, PuzzleSource):
                 prompts = [self.problems[row].prompt for row in self.data.valid_rows]
-                answers = solve(model, prompts, sampler, recipe.validation_seed, self.data.eval_batch_size)
-                grades = map(source.rules.grade, prompts, (answer.text for answer in answers))
+                canvases = [puzzle_canvas(model, prompt) for prompt in prompts]
+                answers = solve(model, canvases, sampler, recipe.validation_seed, self.data.eval_batch_size)
+                grades = map(source.rules.grade, prompts, (text for text, _ in answers))
                 pl_module.record({"val/accuracy": fmean(grades)})
             if count := recipe.validation.samples:
                 self._log_samples(trainer, model.sample(canvases_like(self.held_out, count), sampler, 0, count))

@@ -108,7 +108,7 @@ def evaluate(request: Request) -> None:
     )
     checkpoints = {name: locate(name) for name in names}
 
-    from ccdd.evaluation.comparison.report import compare_runs
+    from ccdd.evaluation.comparison import compare_runs
     from ccdd.evaluation.job import Job, json_values, write_results
 
     with on_devices(settings, folder) as own_folder:

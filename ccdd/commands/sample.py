@@ -87,7 +87,7 @@ def _draw(settings: Settings, location: Location, prompts: list[str]) -> tuple["
     _require_as_calibrated(probe, settings, prompts)
     model = open_model(location, settings.loading(), probe.form.chat)
     canvases = [canvas for canvas in canvases_for(model, probe, prompts) for _ in range(settings.num_samples)]
-    return model, probe.sampler, sample_selectively(model, probe, canvases, *drawing, progress=True)
+    return model, probe.sampler, sample_selectively(model, probe, canvases, *drawing)
 
 
 def _sample_into_folder(

@@ -44,10 +44,10 @@ _BUILT_IN: dict[Kind, dict[str, str]] = {
     "reveal": dict.fromkeys(_REVEAL_RULES, "sampling.rules"),
     "puzzle": {name: f"puzzles.{name}" for name in ("countdown", "sat", "sudoku")},
     "task": {
-        **{name: f"evaluation.{name}" for name in ("curves", "layers", "perplexity", "replies", "scaling", "speed")},
-        **{name: f"evaluation.{name}.task" for name in ("icl", "lm_eval", "puzzles", "sweep")},
+        **{name: f"evaluation.{name}" for name in ("curves", "layers", "perplexity", "puzzles", "replies")},
+        **{name: f"evaluation.{name}" for name in ("scaling", "speed", "steering")},
+        **{name: f"evaluation.{name}.task" for name in ("icl", "lm_eval", "sweep")},
         "probe": "evaluation.probing.task",
-        "steering": "evaluation.steering",
     },
 }
 _PARTS: dict[tuple[Kind, str], Any] = {}

@@ -11,7 +11,7 @@ import numpy as np
 
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.common.storage import fingerprint
-from ccdd.data.corpus import Corpus, Example, Layout, Record, Source, SplitName
+from ccdd.data.corpus import Corpus, Example, Record, Source, SplitName
 from ccdd.data.prepare import prepare
 from ccdd.data.sources.build import make_source
 from ccdd.data.store import SPANS, Split
@@ -89,10 +89,7 @@ class _Detokenized(Source):
 
     usual: Usual
     files: Corpus  # of `data=hub`, which knows when the text has changed
-
-    @property
-    def layout(self) -> Layout:
-        return "packed"
+    layout = "packed"
 
     def _records(self) -> Iterator[Record]:
         from datasets import load_dataset

@@ -58,9 +58,7 @@ def evaluate(job: Job, settings: NoOptions) -> list[Run]:
         weights = "ema" if config["ema"] else "raw"
         runs.append({"checkpoint": entry["checkpoint"], "model": spec.name, "weights": weights, "curves": curves})
     if len(setups) > 1:
-        log.warning(
-            "These runs differ in text, tokenizer, batch size or validation limit, so their curves do not compare."
-        )
+        log.warning("These runs differ in text, tokenizer, batch size or validation limit, so they do not compare.")
     if len(noises) > 1:
         log.warning("These runs were validated on different noise. task=perplexity scores them all on the same.")
     if len(protocols) > 1:

@@ -1,4 +1,4 @@
-"""What every evaluation task gets, and what it leaves behind."""
+"""What every evaluation task gets, how its checkpoints are named, and what it leaves behind."""
 
 import json
 import math
@@ -20,7 +20,6 @@ from ccdd.data.corpus import Source
 from ccdd.data.prepare import prepare
 from ccdd.data.sources.build import make_source, require_unseen
 from ccdd.data.store import Split
-from ccdd.evaluation.comparison.groups import labels_of
 from ccdd.formats.checkpoint import lineage
 from ccdd.formats.loading import open_model
 from ccdd.models.location import Loading, Location
@@ -31,6 +30,42 @@ RESULTS_FORMAT = 1
 OUTSIDE_ROW = 1024
 NO_DATA = "{} has no data of its own. Give some, such as data=text data.valid=FILE."
 Run = dict[str, Any]  # one checkpoint's entry in results.json
+
+
+def shown(value: Any) -> str:
+    """A setting's value, as it is written on the command line."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def differing_keys(settings: list[dict[str, Any]]) -> list[str]:
+    """The keys whose values differ. A setting that is null equals one that is absent."""
+    every = dict.fromkeys(key for one in settings for key in one)
+    return [key for key in every if any(one.get(key) != settings[0].get(key) for one in settings)]
+
+
+def naming_keys(settings: list[dict[str, Any]], keys: list[str]) -> list[str]:
+    """Few settings that tell every group from the others. The model's name is preferred."""
+
+    def distinct(chosen: list[str]) -> int:
+        return len({tuple(shown(one.get(key)) for key in chosen) for one in settings})
+
+    chosen = ["model.name"] if "model.name" in keys else []
+    while distinct(chosen) < distinct(keys):
+        chosen.append(max(keys, key=lambda key: distinct([*chosen, key])))
+    return chosen
+
+
+def labels_of(settings: list[dict[str, Any]], checkpoints: list[str]) -> list[str]:
+    """A checkpoint that its settings do not tell from another goes by the last part of its name."""
+    known = [one for one in settings if "model.name" in one]
+    keys = [key for key in differing_keys(known) if not key.endswith(("_dir", "checkpoint", "branch"))]
+    naming = [key for key in naming_keys(known, keys) if key != "model.name"]
+    labels = [
+        " ".join([one["model.name"], *(f"{key}={shown(one.get(key))[-20:]}" for key in naming)]) if one in known else ""
+        for one in settings
+    ]
+    names = (Path(name).name for name in checkpoints)
+    return [own if own and labels.count(own) == 1 else name for own, name in zip(labels, names, strict=True)]
 
 
 class Provenance(NamedTuple):
@@ -100,9 +135,8 @@ class Job:
     def labelled(self, runs: list[Run]) -> list[Run]:
         """Gives each entry a `label`: the user's, or else the settings that tell it from the others."""
         found = [self.provenance(run["checkpoint"]) for run in runs]
-        labels = self.labels or labels_of(
-            [flatten(one.config) | {"step": one.step} for one in found], list(self.checkpoints)
-        )
+        settings = [flatten(one.config) | {"step": one.step} for one in found]
+        labels = self.labels or labels_of(settings, list(self.checkpoints))
         return [run | {"label": label} for run, label in zip(runs, labels, strict=True)]
 
     def require_text(self) -> None:
@@ -136,9 +170,8 @@ class Job:
         except UserError as error:
             if self.data is not None:
                 raise
-            raise UserError(
-                f"{error}\nThat is the checkpoint's own data. To use other text, add data=text data.valid=FILE."
-            ) from error
+            fix = "That is the checkpoint's own data. To use other text, add data=text data.valid=FILE."
+            raise UserError(f"{error}\n{fix}") from error
         require(
             self.data is not None or split.key == model.valid_key,
             f"The held-out text of {model.path} has changed since training, and may now hold trained text.\n"

@@ -15,9 +15,8 @@ from ccdd.common.registry import register
 from ccdd.data.loaders import EvaluationBatches
 from ccdd.data.store import Split, lost_text
 from ccdd.encoders.base import Encoder, restore_encoder
-from ccdd.evaluation.comparison.groups import labels_of
 from ccdd.evaluation.corpora import find_corpus, write_zero_shot
-from ccdd.evaluation.job import Job, Run
+from ccdd.evaluation.job import Job, Run, labels_of
 from ccdd.evaluation.plots import LIKELIHOODS, chart, grouped, log_axis, save
 from ccdd.evaluation.quality import Interval, exponential, student
 from ccdd.evaluation.settings import PerplexitySettings, axis
@@ -28,6 +27,7 @@ from ccdd.models.likelihood import GROUPS, Likelihoods, perplexity_ratio
 from ccdd.models.model import Model
 
 log = logging.getLogger(__name__)
+Sums = dict[str, Tensor]
 
 
 def _encoder(job: Job, model: Model, settings: PerplexitySettings) -> Encoder | None:
@@ -50,28 +50,16 @@ def _encoder(job: Job, model: Model, settings: PerplexitySettings) -> Encoder | 
     return encoder
 
 
-def _true_perplexity(split: Split, rows: int, tokens: int) -> float | None:
-    """Of a generated corpus, over the rows that were scored."""
-    if "true_nats" not in split.info or (rows < len(split) and split.info["documents"] != len(split)):
-        return None
-    return math.exp(split.info["true_nats"] * rows / len(split) / tokens)
-
-
 def _interval(perplexity: float, stderr: float, groups: int) -> Interval | None:
     """Student's 95% interval over the groups of rows, taken in nats."""
     return exponential(student(math.log(perplexity), stderr / perplexity, groups)).interval
 
 
 def measure(
-    job: Job,
-    model: Model,
-    split: Split,
-    settings: PerplexitySettings,
-    encoder: Encoder | None = None,
-    first: dict[str, Tensor] | None = None,
+    job: Job, model: Model, split: Split, settings: PerplexitySettings, encoder: Encoder | None, first: Sums
 ) -> Run:
     """`first` keeps the first checkpoint's sums under the key of its rows, for those that score the same ones."""
-    spec, first = model.spec, {} if first is None else first
+    spec = model.spec
     require(spec.method.figures, f"{model.path} is model={spec.name}, which has no likelihood.")
     if spec.never_dropped_latent and "ppl_bound" in spec.method.figures:
         model.warn(f"{model.path} was trained with p_drop=0. ppl_bound holds, but it scores an untrained branch.")
@@ -107,8 +95,8 @@ def measure(
         run["ppl_in_passes_exact"] = {key: is_exact_in_passes(method, count, *rows) for key, count in counts.items()}
     if run.get("ppl_paper") is not None:
         run["ppl_paper_protocol"] = {"p_r": settings.p_r, "latent_masking": spec.latent_masking, "note": "not a bound"}
-    if (true := _true_perplexity(split, run["rows"], run["tokens"])) is not None:
-        run["ppl_true"] = true
+    if "true_nats" in split.info and len(split) in (run["rows"], split.info["documents"]):  # a generated corpus
+        run["ppl_true"] = math.exp(split.info["true_nats"] * run["rows"] / len(split) / run["tokens"])
     return run | {"data": split.info}
 
 
@@ -128,9 +116,8 @@ def _report(runs: list[Run], p_r: float) -> None:
             if run.get(name) is not None
         ]
         for count, value in run.get("ppl_in_passes", {}).items():
-            meaning = "of sampling with reveal=spread: " + (
-                "exact" if run["ppl_in_passes_exact"][count] else "an upper bound"
-            )
+            kind = "exact" if run["ppl_in_passes_exact"][count] else "an upper bound"
+            meaning = f"of sampling with reveal=spread: {kind}"
             rows.append([f"ppl_in_passes {count}", with_error(value, run["ppl_in_passes_stderr"][count]), meaning])
         if run["bits_per_byte"] is None:
             rows.append(["bits_per_byte", "-", "none: the tokenizer loses part of this text"])
@@ -139,8 +126,8 @@ def _report(runs: list[Run], p_r: float) -> None:
         print_table(f"{title} of {run['data']['source']}", ["figure", "value ± standard error", "meaning"], rows)
 
 
-def _as_milestones(job: Job, runs: list[Run]) -> list[Run]:
-    """In the order of their steps. The checkpoints of one training run get one name and one label."""
+def _plot(job: Job, runs: list[Run]) -> None:
+    """A curve for each training run if any is there at several steps, and otherwise the checkpoints side by side."""
     folders = {name: Path(location.name).absolute().parent for name, location in job.checkpoints.items()}
     names = [str(folder.parent) if folder.name == FOLDER else name for name, folder in folders.items()]
     firsts = {name: runs[names.index(name)] for name in names}
@@ -148,12 +135,8 @@ def _as_milestones(job: Job, runs: list[Run]) -> list[Run]:
     labels = [run["label"] for run in firsts.values()] if job.labels else labels_of(settings, list(firsts))
     label = dict(zip(firsts, labels if len(set(labels)) == len(labels) else firsts, strict=True))
     renamed = (run | {"checkpoint": name, "label": label[name]} for run, name in zip(runs, names, strict=True))
-    return sorted((run | {"x": run["step"] or 0} for run in renamed), key=lambda run: run["x"])
-
-
-def _plot(job: Job, runs: list[Run]) -> None:
-    """A curve for each run if any is there at several steps, and otherwise the checkpoints side by side."""
-    points, looks = _as_milestones(job, runs), Run(xlabel="optimizer step")
+    points = sorted((run | {"x": run["step"] or 0} for run in renamed), key=lambda run: run["x"])
+    looks = Run(xlabel="optimizer step")
     if len(grouped(points, "{checkpoint} {x}")) == len(grouped(points, "{checkpoint}")):
         points, looks = [run | {"x": place} for place, run in enumerate(runs)], {"xticks": [], "xmargin": 0.2}
     rows = [
@@ -163,8 +146,8 @@ def _plot(job: Job, runs: list[Run]) -> None:
         if point.get(name) is not None
     ]
     figure = chart(rows, "x", "{y}", "{title}, 95% interval", **looks)
-    for panel in figure.axes:
-        if "ppl_true" in runs[0] and panel.get_title().startswith("ppl"):
+    for panel in (panel for panel in figure.axes if panel.get_title().startswith("ppl")):  # nats may be negative
+        if "ppl_true" in runs[0]:
             panel.axhline(runs[0]["ppl_true"], color="black", linestyle="--", linewidth=1, label="true perplexity")
         log_axis(panel)
     save(figure, job.new_file("perplexity.png"))
@@ -178,11 +161,10 @@ def _zero_shot(job: Job, settings: PerplexitySettings) -> list[Run]:
         "data=text data.column=body. Leave out the rest.",
     )
     corpora = {name: find_corpus(job, name, settings.folder) for name in axis(settings.corpora, "task.corpora")}
-    runs, first = [], {name: dict[str, Tensor]() for name in corpora}
+    runs, first = [], {name: Sums() for name in corpora}
     for model, entry in job.models():
-        encoder, figures = _encoder(job, model, settings), {}
-        for name, rows_of in corpora.items():
-            figures[name] = measure(job, model, rows_of(model), settings, encoder, first[name])
+        encoder = _encoder(job, model, settings)
+        figures = {key: measure(job, model, corpora[key](model), settings, encoder, first[key]) for key in corpora}
         runs.append(entry | {"corpora": figures})
         del encoder
     write_zero_shot(job, job.labelled(runs))
@@ -195,7 +177,7 @@ def evaluate(job: Job, settings: PerplexitySettings) -> list[Run]:
         return _zero_shot(job, settings)
     require(settings.folder is None, "task.folder holds copies of task.corpora. Name some, or leave it out.")
     job.require_text()
-    first: dict[str, Tensor] = {}
+    first = Sums()
     runs = [
         entry | measure(job, model, job.held_out(model)[1], settings, _encoder(job, model, settings), first)
         for model, entry in job.models()

@@ -12,7 +12,6 @@ import scipy  # which imports a part when it is first used, and scipy.stats take
 from ccdd.data.corpus import Language
 
 GROUPS = 20  # of the jackknife
-REPEATED_GRAM = 4
 Numbers = Sequence[float] | np.ndarray
 Interval = tuple[float, float]
 
@@ -29,6 +28,10 @@ class Scored:
 class Estimate(NamedTuple):
     value: float
     interval: Interval | None
+
+    def within(self, low: float, high: float) -> "Estimate":
+        """With its interval cut to the values that the figure can take."""
+        return Estimate(self.value, self.interval and (max(self.interval[0], low), min(self.interval[1], high)))
 
 
 def entries(**figures: Estimate) -> dict[str, Any]:
@@ -59,7 +62,7 @@ def entropy(tokens: Sequence[int]) -> float:
 
 def repetition(tokens: Sequence[int]) -> float:
     """The share of a sample's 4-grams that it has used before."""
-    grams = ngrams(tokens, REPEATED_GRAM)
+    grams = ngrams(tokens, 4)
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 
@@ -85,7 +88,7 @@ def paired_change(gained: int, lost: int, count: int) -> Estimate:
     """In a proportion of the same items. Bonett and Price's interval keeps its width when few or none change."""
     up, down = (gained + 1) / (count + 2), (lost + 1) / (count + 2)
     margin = float(scipy.special.ndtri(0.975)) * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
-    return Estimate((gained - lost) / count, (max(up - down - margin, -1.0), min(up - down + margin, 1.0)))
+    return Estimate((gained - lost) / count, (up - down - margin, up - down + margin)).within(-1.0, 1.0)
 
 
 def jackknife_groups(seeds: Sequence[Sized]) -> int:
@@ -133,11 +136,6 @@ def summarise(seeds: Sequence[Sequence[Scored]], language: Language | None, judg
     return figures
 
 
-def expected_coverage(draws: float, size: int) -> float:
-    """How many of `size` equally likely texts that many draws are expected to hit."""
-    return draws if size > 1e15 else -size * math.expm1(draws * math.log1p(-1 / size))
-
-
 def collapse_signs(
     cell: dict[str, Estimate], real: dict[str, Estimate], language: Language | None, count: int, as_many: bool
 ) -> list[str]:
@@ -155,7 +153,7 @@ def collapse_signs(
         "few distinct 3-grams": as_many and bounds("distinct_3")[1] < 0.8 * real["distinct_3"].value,
     }
     if language is not None:
-        signs["low coverage"] = bounds("coverage")[1] < 0.9 * expected_coverage(
-            cell["validity"].value * count, language.size
-        )
+        draws, size = cell["validity"].value * count, language.size  # of equally likely texts
+        expected = draws if size > 1e15 else -size * math.expm1(draws * math.log1p(-1 / size))
+        signs["low coverage"] = bounds("coverage")[1] < 0.9 * expected
     return [name for name, present in signs.items() if present]

@@ -1,6 +1,7 @@
 """`task=replies`: the bound on held-out replies, and how many generated ones match them. No encoder is loaded."""
 
 import logging
+import math
 import re
 import unicodedata
 from dataclasses import asdict, replace
@@ -105,15 +106,6 @@ def on_the_tuned_models_rows(job: Job) -> tuple[Job, int | None]:
     return job, None
 
 
-def _widen(model: Model, length: int) -> None:
-    """A base with a shorter window reads the rows of its fine-tune, as it did at that run's first step."""
-    spec, shape = model.spec, model.spec.architecture
-    most = shape.base.window if shape.base else shape.learned_positions or length
-    if not spec.variable_length and spec.seq_len < length <= most:
-        model.warn(f"{model.path} was trained on rows of {spec.seq_len} tokens, and is given the fine-tune's {length}.")
-        model.spec = replace(spec, seq_len=length)
-
-
 def _mean(job: Job, model: Model, draws: int, items: list[Continuation], tokens: list[int], sizes: list[int]) -> Run:
     with model.inference():
         nats = continuation_nats(model, items, draws, job.seed, job.batch_size, False)
@@ -167,9 +159,11 @@ def _matches(job: Job, model: Model, settings: RepliesSettings, rows: list[Excha
 
 def _measure(job: Job, model: Model, settings: RepliesSettings, row_length: int | None) -> Run:
     require(not isinstance(model.spec.tokenizer, Spelling), f"{model.path} writes into a fixed grid. Use task=puzzles.")
-    if row_length:
-        _widen(model, row_length)
-    spec = model.spec
+    spec, shape = model.spec, model.spec.architecture
+    most = shape.base.window if shape.base else shape.learned_positions or math.inf
+    if row_length and not spec.variable_length and spec.seq_len < row_length <= most:  # as at the fine-tune's start
+        model.warn(f"{model.path} learnt rows of {spec.seq_len} tokens, and is given the fine-tune's {row_length}.")
+        spec = model.spec = replace(spec, seq_len=row_length)
     length = job.seq_len or (row_length and min(row_length, spec.seq_len))
     _, split = replace(job, seq_len=length if spec.variable_length else None).held_out(model)
     layout = split.info["layout"]

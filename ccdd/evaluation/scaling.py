@@ -57,25 +57,16 @@ class PowerLaw(NamedTuple):
         return exponential(student(self.line.intercept + self.line.slope * place, error, len(across) - 1))
 
 
-def _method_name(model: Model) -> str:
-    """What stays the same along a ladder of sizes and lengths."""
-    config, name, encoder = flatten(model.config), model.spec.name, model.spec.encoder
-    parts = {"loss": config.get("loss.name"), "noise": config.get("noise"), "block_length": config.get("block_length")}
-    parts |= {"encoder": encoder["name"] or kind_of(encoder.get("kind"), None)} if encoder else {}
-    usual = (None, "denoising", "mask", "counted", name)
-    return " ".join([name, *(f"{key}={value}" for key, value in parts.items() if value not in usual)])
-
-
 def _encoder_flops(job: Job, model: Model, split: Split) -> float:
     """For one token, counted over a pass of the layers that training runs."""
     spec = model.spec
     if spec.encoder is None:
         return 0.0
     encoder = restore_encoder(spec.encoder, spec.tokenizer, job.encoder_name)
-    batch = split.batch(np.arange(1))
+    tokens = split.batch(np.arange(1)).tokens
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        by_blocks(encoder, spec.method.block_length)(batch.tokens)
-    return counter.get_total_flops() / batch.tokens.numel() * (2 if spec.latent_masking == "reencode" else 1)
+        by_blocks(encoder, spec.method.block_length)(tokens)
+    return counter.get_total_flops() / tokens.numel() * (2 if spec.latent_masking == "reencode" else 1)
 
 
 def training_flops(spec: ModelSpec, network: Backbone, tokens: int) -> int:
@@ -88,8 +79,8 @@ def training_flops(spec: ModelSpec, network: Backbone, tokens: int) -> int:
 
 
 def _arithmetic(model: Model) -> Run:
-    """Its `flops` are the network's alone."""
-    spec, method = model.spec, model.spec.method
+    """Its `flops` are the network's alone, and its `method` names what stays the same along a ladder of runs."""
+    spec, method, config = model.spec, model.spec.method, flatten(model.config)
     require(
         model.step and "batch_size" in model.config and not (model.config.get("checkpoint") or spec.architecture.base),
         f"{model.path} was not trained from scratch by `ccdd train`, so its arithmetic is not known. Leave it out.",
@@ -98,7 +89,11 @@ def _arithmetic(model: Model) -> Run:
     tokens = model.step * model.config["batch_size"] * spec.seq_len
     network = training_flops(spec, cast(Backbone, model.network), tokens)
     counts = {"parameters": sum(weight.numel() for weight in model.network.parameters()), "training_tokens": tokens}
-    return {"method": _method_name(model), **counts, "flops": float(network)}
+    parts = {"loss": config.get("loss.name"), "noise": config.get("noise"), "block_length": config.get("block_length")}
+    parts |= {"encoder": spec.encoder["name"] or kind_of(spec.encoder.get("kind"), None)} if spec.encoder else {}
+    usual = (None, "denoising", "mask", "counted", spec.name)
+    name = " ".join([spec.name, *(f"{key}={value}" for key, value in parts.items() if value not in usual)])
+    return {"method": name, **counts, "flops": float(network)}
 
 
 def _fit_and_plot(job: Job, methods: dict[str, list[Run]]) -> None:
@@ -148,7 +143,10 @@ def evaluate(job: Job, settings: ScalingSettings) -> list[Run]:
     for run, (model, _) in zip(runs, job.models(), strict=True):
         _, split = job.held_out(model)
         encoder = run["training_tokens"] * _encoder_flops(job, model, split)
-        run |= measure(job, model, split, scoring) | {"flops": run["flops"] + encoder, "encoder_flops": encoder}
+        run |= measure(job, model, split, scoring, None, {}) | {
+            "flops": run["flops"] + encoder,
+            "encoder_flops": encoder,
+        }
         interval = run["ppl_bound_ci"]
         run |= {"nll_bound": math.log(run["ppl_bound"]), "nll_bound_ci": interval and np.log(interval).tolist()}
     _fit_and_plot(job, methods)

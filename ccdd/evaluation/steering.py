@@ -24,7 +24,7 @@ from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import chart, save
 from ccdd.evaluation.quality import entries, exponential, ngrams, proportion, ratio, repetition
 from ccdd.evaluation.settings import SteeringSettings, axis
-from ccdd.evaluation.sweep.judge import Judge
+from ccdd.evaluation.sweep.closeness import Judge
 from ccdd.evaluation.tables import show
 from ccdd.models.model import Model
 from ccdd.models.steering import plan, usual_options
@@ -34,7 +34,6 @@ PRIOR_TOKENS = 20  # of the background, with which the examples' counts are smoo
 SHIFT_GUIDANCE = 1.25
 BACKGROUND_TEXTS = 512
 FIGURES = ("on_topic:.2f", "variety", "repetition", "copied", "gen_ppl:.0f")
-AXES: Run = {"xlabel": "variety", "ylabel": "share on topic"}
 
 
 class Examples(NamedTuple):
@@ -104,9 +103,8 @@ def _ways(model: Model, background: list[str], settings: SteeringSettings) -> di
         return replace(model, denoiser=Baseline(model.denoiser, bias=strength * bias)), without_latent
 
     def by_states(given: Examples, strength: float) -> tuple[Model, dict[str, Any]]:
-        near, far = (
-            torch.cat(list(map(states, own))) for own in (given.steer, given.away or background[:BACKGROUND_TEXTS])
-        )
+        near = torch.cat(list(map(states, given.steer)))
+        far = torch.cat(list(map(states, given.away or background[:BACKGROUND_TEXTS])))
         shift = torch.nn.functional.normalize(near.mean(0) - far.mean(0), dim=0) * far.norm(dim=1).mean()
         return replace(model, denoiser=Baseline(model.denoiser, shift=strength * shift.to(model.device))), {}
 
@@ -170,8 +168,7 @@ class _Study:
             self.job.record("samples.jsonl", (cell | {"label": given.label, "text": text} for text in own))
             texts += own
         figures = {key: ratio(values) for key, values in per_set.items()}
-        if (interval := figures["on_topic"].interval) is not None:
-            figures["on_topic"] = figures["on_topic"]._replace(interval=(max(interval[0], 0), min(interval[1], 1)))
+        figures["on_topic"] = figures["on_topic"].within(0.0, 1.0)
         if self.judge:
             figures["gen_ppl"] = exponential(ratio(*np.array(self.judge.score(texts, [""] * len(texts))).T))
         return cell | entries(**figures)
@@ -216,29 +213,25 @@ def on_topic_at(line: list[Run], least: float) -> float | None:
     return max(crossings + [cell["on_topic"] for cell in line if cell["variety"] >= least]) if crossings else None
 
 
-def _report(runs: list[Run], counts: list[int], job: Job) -> None:
+@register("task", "steering")
+def evaluate(job: Job, settings: SteeringSettings) -> list[Run]:
+    study = _Study(job, settings)
+    runs = [entry | study.run(model) for model, entry in job.models()]
     unshown = dict.fromkeys(["variety_ci", "repetition_ci", "copied_ci", "gen_ppl_ci"])  # they would not fit
     for run in runs:
         title = f"{run['checkpoint']}: the classifier gives {run['real_on_topic']:.0%} of real texts their own label"
-        rows = [cell | unshown for cell in run["cells"]]
-        show(title, rows, "way", "examples", "strength:g", *FIGURES)
+        show(title, [cell | unshown for cell in run["cells"]], "way", "examples", "strength:g", *FIGURES)
         rows = [{"way, examples": line, "on_topic": share} for line, share in run["at_equal_variety"].items()]
         show(f"At a variety of {run['equal_variety']:.3f}", rows, "way, examples", "on_topic:.2f")
         show("Variations by `like`", run["like"], "variation:g", "sources", "nearest:.2f", "copied")
     points = [  # every line starts from the unsteered cell
         run | cell | {"way": way, "examples": count}
-        for count, run in product(counts, runs)
+        for count, run in product(settings.examples, job.labelled(runs))
         for way in dict.fromkeys(cell["way"] for cell in run["cells"][1:]) or ["unsteered"]
         for cell in run["cells"]
         if (cell["way"], cell["examples"]) in ((way, count), ("unsteered", 0))
     ]
-    figure = chart(points, "variety", "on_topic", "examples: {examples}", "{way}", "{label}", **AXES)
+    figure = chart(points, "variety", "on_topic", "examples: {examples}", "{way}", "{label}", xlabel="variety")
+    figure.supylabel("share on topic", fontsize="medium")
     save(figure, job.new_file("steering.png"))
-
-
-@register("task", "steering")
-def evaluate(job: Job, settings: SteeringSettings) -> list[Run]:
-    study = _Study(job, settings)
-    runs = [entry | study.run(model) for model, entry in job.models()]
-    _report(job.labelled(runs), settings.examples, job)
     return runs

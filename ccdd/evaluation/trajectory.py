@@ -9,12 +9,10 @@ from ccdd.common.storage import write_text
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.models.generate import Change, Frame, Sample
 
-TEMPLATE = Path(__file__).with_name("trajectory.html")
-
 
 def _story(sample: Sample, tokenizer: Tokenizer) -> dict[str, Any]:
     """Each step lists only the positions that it changes: [position, text or null for a mask, confidence]."""
-    canvas, length = sample.canvas, len(sample.canvas.tokens)
+    canvas = sample.canvas
     given = [Change(place, token, math.nan) for place, token in enumerate(canvas.tokens) if token != tokenizer.mask_id]
     frames, final = [Frame(1.0, given, 0), *sample.frames], list(canvas.tokens)
     for frame in frames:
@@ -40,11 +38,11 @@ def _story(sample: Sample, tokenizer: Tokenizer) -> dict[str, Any]:
         ]
         steps.append({"time": round(frame.time, 4), "nfe": frame.nfe, "changes": changes})
         steps[-1]["latent"] = "".join(tokenizer.pieces(frame.latent))
-    return {"index": sample.index, "text": sample.text, "length": length, "steps": steps}
+    return {"index": sample.index, "text": sample.text, "length": len(final), "steps": steps}
 
 
 def write_trajectory(path: Path, samples: list[Sample], tokenizer: Tokenizer, title: str) -> None:
     data = json.dumps({"title": title, "samples": [_story(sample, tokenizer) for sample in samples if sample.frames]})
     # No text can close the script element or open a comment in it, and the page only ever sets textContent.
     escaped = data.replace("<", "\\u003c").replace(">", "\\u003e").replace("&", "\\u0026")
-    write_text(path, TEMPLATE.read_text(encoding="utf-8").replace("__DATA__", escaped))
+    write_text(path, Path(__file__).with_suffix(".html").read_text(encoding="utf-8").replace("__DATA__", escaped))

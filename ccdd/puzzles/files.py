@@ -21,7 +21,6 @@ from ccdd.puzzles.base import Problem, Puzzle
 from ccdd.puzzles.sat import LITERALS, Sat
 
 logger = logging.getLogger(__name__)
-
 LONGEST_LINE = 2**16
 PROMPT_NAMES = ("input", "prompt", "puzzle", "quiz", "quizzes", "question", "problem")
 ANSWER_NAMES = ("output", "answer", "solution", "response")
@@ -68,7 +67,7 @@ def _rows(path: Path, rules: Puzzle, size: int, need_answers: bool) -> Iterator[
     elif suffix_of(path) == ".cnf" or any(DIMACS.fullmatch(row.values["text"]) for row in rows[:1000]):
         require(isinstance(rules, Sat), f"{path} is a DIMACS formula. Use data=sat5, sat7 or sat9.")
         with located(str(path)):
-            prompt = _formula(iter(rows), size)
+            prompt = _formula(rows, size)
             answer = rules.solution(prompt) if need_answers and isinstance(rules, Sat) else ""
         yield Row({"prompt": prompt, "answer": answer}, str(path))
     else:
@@ -105,17 +104,15 @@ def _split_lines(lines: list[Row], rules: Puzzle) -> Iterator[Row]:
 
 def _column(names: Sequence[str], wanted: Sequence[str]) -> str | None:
     """The first with one of the wanted names, in any case, singular or plural."""
-    return next(
-        (name for name in names if {name.strip().lower(), name.strip().lower().removesuffix("s")} & {*wanted}), None
-    )
+    spellings = {*wanted, *(f"{name}s" for name in wanted)}
+    return next((name for name in names if name.strip().lower() in spellings), None)
 
 
 def _texts(row: Row, need_answer: bool) -> tuple[str, str]:
     prompt, answer = (_column(list(row.values), names) for names in (PROMPT_NAMES, ANSWER_NAMES))
-    if prompt is None:
-        raise UserError(f"No key names the puzzle ({', '.join(PROMPT_NAMES)}). Give it one of these names.")
+    require(prompt, f"No key names the puzzle ({', '.join(PROMPT_NAMES)}). Give it one of these names.")
     given = "" if answer is None or row.values[answer] is None else row.values[answer]
-    texts = row.values[prompt], given if need_answer else str(given)
+    texts = row.values[str(prompt)], given if need_answer else str(given)
     require(all(isinstance(text, str) for text in texts), "The puzzle and its answer must be strings. Quote them.")
     return texts
 
@@ -178,7 +175,7 @@ def _is_title(line: str, rules: Puzzle) -> bool:
     )
 
 
-def _formula(lines: Iterator[Row], size: int) -> str:
+def _formula(lines: list[Row], size: int) -> str:
     """The one formula of a DIMACS file, as a prompt of `size` variables. SATLIB ends a formula with %."""
     texts = takewhile(lambda text: not text.startswith("%"), (line.values["text"].strip() for line in lines))
     statements = (text for text in texts if not text.startswith("c"))

@@ -126,7 +126,7 @@ class SatSpelling(Spelling):
     A clause is its set of literals. A formula with too few clauses repeats them, which changes nothing.
     """
 
-    puzzle = "sat"
+    puzzle, separator = "sat", ","
 
     def __init__(self, rules: Puzzle, size: int, causal: bool) -> None:
         self.literals = [literal for variable in LITERALS[size] for literal in variable]
@@ -155,17 +155,8 @@ class SatSpelling(Spelling):
         )
         return chosen
 
-    def spell(self, values: Values) -> Values:
-        return values
-
     def write_prompt(self, tokens: Sequence[int]) -> str:
         return "".join(dict.fromkeys(self.pieces(tokens[: self.prompt_length])))[:-1]
-
-    def write_answer(self, prompt: str, pieces: Sequence[str]) -> str:
-        return ",".join(pieces[self.prompt_length :])
-
-    def answer_bytes(self, values: Values) -> Values:
-        return np.full(len(values), 2 * self.size - 1)
 
     def keys(self, values: Values) -> Keys:
         clauses = np.sort(values[:, : self.prompt_values])

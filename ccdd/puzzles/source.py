@@ -19,7 +19,7 @@ from ccdd.common.errors import require
 from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint
 from ccdd.data.caching import file_digest
-from ccdd.data.corpus import Corpus, Count, Layout, ReadyRows, Record, Source, SplitName, Whole
+from ccdd.data.corpus import Corpus, Count, ReadyRows, Record, Source, SplitName, Whole
 from ccdd.data.sources.files import absolute, find_files
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.puzzles.base import Problem, Puzzle, load_puzzle
@@ -30,53 +30,38 @@ WINDOW = 5_000  # draws over which the share of new problems is measured
 LEAST_NEW = 0.05
 ROUND = 16  # draws in bulk that are made together, at most
 THREADS = 4  # the arrays are small, so more would only wait for the interpreter
+SAMPLE = 1_000  # generated problems that show how much of the training data the test's groups cover
 logger = logging.getLogger(__name__)
 
-SAMPLE = 1_000  # generated problems that show how much of the training data the test's groups cover
+
+def without(rules: Puzzle, problems: Iterable[Problem], others: Iterable[Problem]) -> list[Problem]:
+    taken = {rules.identity(problem.prompt) for problem in others}
+    return [problem for problem in problems if rules.identity(problem.prompt) not in taken]
 
 
-@dataclass(frozen=True)
-class HeldOut:
-    """The problems that a split may not hold."""
-
-    rules: Puzzle
-    identities: frozenset[str] = frozenset()
-    groups: frozenset[str] = frozenset()
-
-    def plus(self, problems: Iterable[Problem]) -> "HeldOut":
-        identities = self.identities.union(self.rules.identity(problem.prompt) for problem in problems)
-        return HeldOut(self.rules, identities, self.groups)
-
-    def __contains__(self, problem: Problem) -> bool:
-        return self.rules.group(problem.prompt) in self.groups or self.rules.identity(problem.prompt) in self.identities
-
-
-def hold_out(rules: Puzzle, test: Sequence[Problem], candidates: Iterable[Problem]) -> HeldOut:
-    """The test problems, and their groups unless those cover more than half of the candidates for training."""
-    groups = frozenset(group for problem in test if (group := rules.group(problem.prompt)) is not None)
+def held_out_groups(rules: Puzzle, test: Sequence[Problem], candidates: Iterable[Problem]) -> set[str]:
+    """Those of the test problems, unless they cover more than half of the candidates for training."""
+    groups = {group for problem in test if (group := rules.group(problem.prompt)) is not None}
     covered = [rules.group(problem.prompt) in groups for problem in candidates] if groups else []
-    if 2 * sum(covered) > len(covered):
-        logger.warning(
-            "The test problems' %d targets cover most of the training data, so only the problems are held out",
-            len(groups),
-        )
-        groups = frozenset()
-    return HeldOut(rules, groups=groups).plus(test)
+    if 2 * sum(covered) <= len(covered):
+        return groups
+    logger.warning(f"The test's {len(groups)} targets cover most training data, so only the problems are held out")
+    return set()
 
 
-def take_distinct(draws: Iterator[Problem], total: int, held_out: HeldOut, option: str) -> list[Problem]:
-    """The first `total` different problems that are not held out. Gives up once new ones are rare."""
-    found, taken = list[Problem](), set(held_out.identities)
+def take_distinct(
+    rules: Puzzle, draws: Iterator[Problem], total: int, option: str, others: Sequence[Problem], groups: set[str]
+) -> list[Problem]:
+    """The first `total` different problems, outside `others` and `groups`. Gives up once new ones are rare."""
+    found, taken = list[Problem](), {rules.identity(problem.prompt) for problem in others}
     drawn = before = 0
     with tqdm(desc="Generating", total=total, unit=" puzzles", delay=5, mininterval=1, leave=False) as progress:
         while len(found) < total:
-            problem = next(draws)
-            identity = held_out.rules.identity(problem.prompt)
-            if identity not in taken and held_out.rules.group(problem.prompt) not in held_out.groups:
+            problem, drawn = next(draws), drawn + 1
+            if (identity := rules.identity(problem.prompt)) not in taken and rules.group(problem.prompt) not in groups:
                 taken.add(identity)
                 found.append(problem)
                 progress.update()
-            drawn += 1
             if drawn % WINDOW == 0 and len(found) < total:
                 require(
                     len(found) - before >= LEAST_NEW * WINDOW,
@@ -87,7 +72,7 @@ def take_distinct(draws: Iterator[Problem], total: int, held_out: HeldOut, optio
     return found
 
 
-def draw_in_bulk(spelling: Spelling, total: int, seed: int, held_out: Keys, groups: frozenset[str]) -> Iterator[Values]:
+def draw_in_bulk(spelling: Spelling, total: int, seed: int, held_out: Keys, groups: set[str]) -> Iterator[Values]:
     """`total` problems in parts, none of them held out. They may repeat, and a larger total begins with the same."""
 
     def part(number: int) -> tuple[Values, int]:
@@ -117,6 +102,7 @@ class PuzzleSource(Source):
 
     kind = "puzzle"
     default_tokenizer = "chars"
+    layout = "pairs"
 
     puzzle: str = "sudoku"  # sudoku, sat, countdown or a plug-in's
     size: Count = 4  # a Sudoku's cells in a row, a formula's variables, or Countdown's numbers
@@ -132,18 +118,12 @@ class PuzzleSource(Source):
 
     def __post_init__(self) -> None:
         sizes = ", ".join(map(str, self.rules.sizes))
-        require(
-            self.size in self.rules.sizes, f"data.size cannot be {self.size}. For {self.puzzle}, choose from {sizes}."
-        )
+        require(self.size in self.rules.sizes, f"data.size cannot be {self.size}. For {self.puzzle}, choose {sizes}.")
         for key in ("train", "test"):
             if (path := getattr(self, key)) is not None:
                 require(path, f"data.{key} is an empty path. Give a file, or null to generate problems.")
                 setattr(self, key, absolute(path))
         require(self.train or self.train_size, "data.train_size is null. Give a number, or a file as data.train.")
-
-    @property
-    def layout(self) -> Layout:
-        return "pairs"
 
     @cached_property
     def rules(self) -> Puzzle:
@@ -166,9 +146,8 @@ class PuzzleSource(Source):
         if (spelling := self._in_bulk) is not None:
             keys = spelling.keys(spelling.values_of(problems, "the problems", answers=False))
             return np.isin(keys, np.concatenate([*map(spelling.keys, self._bulk_train(spelling))])).tolist()
-        rules = self.rules
-        trained = {rules.identity(problem.prompt) for problem in self._train}
-        return [rules.identity(rules.normalise(problem.prompt)) in trained for problem in problems]
+        trained = {self.rules.identity(problem.prompt) for problem in self._train}
+        return [self.rules.identity(self.rules.normalise(problem.prompt)) in trained for problem in problems]
 
     def require_room(self, problems: Iterable[Problem], tokenizer: Tokenizer, seq_len: int) -> None:
         """Refuse a problem that a model with this window could only get wrong."""
@@ -234,7 +213,7 @@ class PuzzleSource(Source):
         test = spelling.values_of(self._test, self.test or "the test split", answers=False)
         held_out = spelling.keys(np.vstack([test, spelling.values_of(self._valid, "the valid split")]))
         seed = self._random("bulk").getrandbits(32)
-        return draw_in_bulk(spelling, self.train_size or 0, seed, held_out, self._held_out.groups)
+        return draw_in_bulk(spelling, self.train_size or 0, seed, held_out, self._groups)
 
     def _random(self, purpose: str) -> Random:
         return Random(f"{self.puzzle} {self.size} {purpose} {self.seed}")
@@ -247,18 +226,18 @@ class PuzzleSource(Source):
         if self.test:
             return read_problems(self.test, self.rules, self.size, need_answers=False)
         draws = self.rules.generate_test(self.size, self._random("test"))
-        return take_distinct(draws, self.test_size, HeldOut(self.rules), "data.test_size")
+        return take_distinct(self.rules, draws, self.test_size, "data.test_size", [], set())
 
     @cached_property
-    def _held_out(self) -> HeldOut:
-        return hold_out(self.rules, self._test, islice(self._draws("sample"), SAMPLE))
+    def _groups(self) -> set[str]:
+        return held_out_groups(self.rules, self._test, islice(self._draws("sample"), SAMPLE))
 
     @cached_property
     def _file_rows(self) -> list[Problem]:
         """Those of the training file that the test split leaves."""
         rows = read_problems(str(self.train), self.rules, self.size, need_answers=True)
-        held_out = hold_out(self.rules, self._test, rows)
-        kept = [problem for problem in rows if problem not in held_out]
+        groups = held_out_groups(self.rules, self._test, rows)
+        kept = [one for one in without(self.rules, rows, self._test) if self.rules.group(one.prompt) not in groups]
         if len(kept) < len(rows):
             logger.warning("Left out %d rows of %s that overlap the test problems", len(rows) - len(kept), self.train)
         require(kept, f"Every problem in {self.train} is a test problem. Give different files for training and test.")
@@ -267,7 +246,8 @@ class PuzzleSource(Source):
     @cached_property
     def _valid(self) -> list[Problem]:
         if not self.train:
-            return take_distinct(self._draws("valid"), self.valid_size, self._held_out, "data.valid_size")
+            draws = self._draws("valid")
+            return take_distinct(self.rules, draws, self.valid_size, "data.valid_size", self._test, self._groups)
         distinct = list({self.rules.identity(problem.prompt): problem for problem in self._file_rows}.values())
         require(len(distinct) > 1, f"{self.train} has one problem to train on, and validation needs another. Add more.")
         return distinct[-min(self.valid_size, max(1, len(distinct) // 10)) :]
@@ -277,10 +257,9 @@ class PuzzleSource(Source):
         if (spelling := self._in_bulk) is not None:
             return [problem for values in self._bulk_train(spelling) for problem in spelling.problems_of(values)]
         if not self.train and self.train_size:
-            held_out = self._held_out.plus(self._valid)
-            return take_distinct(self._draws("train"), self.train_size, held_out, "data.train_size")
-        held_out = HeldOut(self.rules).plus(self._valid)
-        rows = [problem for problem in self._file_rows if problem not in held_out]
+            draws, others = self._draws("train"), self._test + self._valid
+            return take_distinct(self.rules, draws, self.train_size, "data.train_size", others, self._groups)
+        rows = without(self.rules, self._file_rows, self._valid)
         if self.train_size and self.train_size < len(rows):
             left = f"{len(rows) - self.train_size:,} of the {len(rows):,} problems in {self.train} are left out"
             logger.warning(f"{left}. Set data.train_size=null for all of them")

@@ -36,12 +36,14 @@ class Spelling(Tokenizer, ABC):
     prompt_values: int
     answer_values: int
     clue_ids = 0
+    separator = ""  # between the values of an answer, in the public format
 
     def __init__(self, rules: Puzzle, size: int, symbols: Sequence[str], causal: bool = False) -> None:
         vocabulary = {f"{number}:{symbol}": number for number, symbol in enumerate(symbols)}
         super().__init__(tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])), "fixed")
         self.rules, self.size, self.causal = rules, size, causal
         self.symbols = [*symbols, "", "?"]  # then the mask and end-of-text, which no row holds
+        self._refusal = f"A model with data.spelling=fixed reads no other text. Give it {self.puzzle}{size} problems."
 
     @abstractmethod
     def read_prompt(self, prompt: str) -> list[int]:
@@ -51,21 +53,21 @@ class Spelling(Tokenizer, ABC):
     def read_answer(self, answer: str) -> list[int]:
         """The values of a well-formed answer."""
 
-    @abstractmethod
     def spell(self, values: Values) -> Values:
         """Tokens [N, length]."""
+        return values
 
     @abstractmethod
     def write_prompt(self, tokens: Sequence[int]) -> str:
         """A row's prompt in the public format."""
 
-    @abstractmethod
     def write_answer(self, prompt: str, pieces: Sequence[str]) -> str:
         """The answer in the public format, from the text of a row's tokens, whatever the model wrote."""
+        return self.separator.join(pieces[self.prompt_length :])
 
-    @abstractmethod
     def answer_bytes(self, values: Values) -> Values:
         """[N]: the length of each answer in the public format."""
+        return np.full(len(values), len(self.separator.join("0" * self.answer_values)))
 
     @abstractmethod
     def keys(self, values: Values) -> Keys:
@@ -84,9 +86,7 @@ class Spelling(Tokenizer, ABC):
         prompt = self.rules.normalise(prompt)
         size = self.rules.size_of(prompt)
         require(
-            size == self.size,
-            f"The puzzle has size {size}, but this spelling of {self.puzzle} holds only size {self.size}. "
-            "Give a puzzle of that size.",
+            size == self.size, f"The puzzle has size {size}, but this model holds only size {self.size}. Change it."
         )
         written = [1] * self.answer_values if answer is None else self.read_answer(self.rules.normalise_answer(answer))
         return self.read_prompt(prompt) + written
@@ -124,15 +124,11 @@ class Spelling(Tokenizer, ABC):
         try:
             tokens = self.spell(np.array([self.values(prompt, answer)])) if answer else self.templates([prompt])
         except UserError as error:
-            raise UserError(f"{self._only_puzzles}\n{error}") from error
+            raise UserError(f"{self._refusal}\n{error}") from error
         return tokens[0].tolist()
 
     def encode_batch(self, texts: list[str], aliased: bool = False) -> list[tokenizers.Encoding]:
-        raise UserError(self._only_puzzles)
-
-    @property
-    def _only_puzzles(self) -> str:
-        return f"A model with data.spelling=fixed reads no other text. Give it {self.puzzle}{self.size} problems."
+        raise UserError(self._refusal)
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         return [self.symbols[token] for token in ids]

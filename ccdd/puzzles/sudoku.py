@@ -20,6 +20,7 @@ DRAWS = 1_024  # under the fixed spelling, made together
 VARIANTS = {4: 4, 9: 256}  # of each newly generated puzzle
 
 
+@cache
 class Board:
     """The geometry of one size. A set of cells is an integer with a bit for each."""
 
@@ -89,9 +90,6 @@ class Board:
         return blank
 
 
-_board = cache(Board)
-
-
 @register("puzzle", "sudoku")
 class Sudoku(Puzzle):
     sizes = (4, 9)
@@ -120,10 +118,10 @@ class Sudoku(Puzzle):
         return isqrt(len(prompt))
 
     def contradiction(self, prompt: str) -> str | None:
-        return "a row, column or box repeats a clue" if _board(self.size_of(prompt)).repeats(prompt) else None
+        return "a row, column or box repeats a clue" if Board(self.size_of(prompt)).repeats(prompt) else None
 
     def solves(self, prompt: str, answer: str) -> bool:
-        board = _board(self.size_of(prompt))
+        board = Board(self.size_of(prompt))
         return (
             len(answer) == len(prompt)
             and set(answer) == set(board.digits)
@@ -133,7 +131,7 @@ class Sudoku(Puzzle):
 
     def generate(self, size: int, random: Random) -> Iterator[Problem]:
         """Each from a newly filled grid."""
-        board = _board(size)
+        board = Board(size)
         while True:
             grid = board.fill(random)
             if size == 4:
@@ -179,12 +177,6 @@ class SudokuSpelling(Spelling):
 
     def write_prompt(self, tokens: Sequence[int]) -> str:
         return "".join(self.pieces(token if token < self.clue_ids else 0 for token in tokens[: self.cells]))
-
-    def write_answer(self, prompt: str, pieces: Sequence[str]) -> str:
-        return "".join(pieces[self.prompt_length :])
-
-    def answer_bytes(self, values: Values) -> Values:
-        return np.full(len(values), self.cells)
 
     def keys(self, values: Values) -> Keys:
         return values[:, : self.cells].astype(np.uint64) @ scatter(self.cells)

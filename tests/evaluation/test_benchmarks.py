@@ -8,7 +8,7 @@ import pytest
 import ccdd
 from ccdd import UserError
 from ccdd.data.sources.files import TableOptions
-from ccdd.evaluation.probing import graders, sandbox
+from ccdd.evaluation.probing import graders
 from ccdd.evaluation.probing.problems import ARC, GSM8K, MBPP, Item, JsonSchema, ProblemSet, UserFile
 from ccdd.evaluation.settings import ProbeOptions
 
@@ -69,14 +69,14 @@ def test_mbpp_references_pass_and_altered_ones_fail(public_data):
     ],
 )
 def test_code_that_misbehaves_is_wrong_and_harmless(program, capfd):
-    assert not sandbox.passes(program + "\nassert True", seconds=1)
+    assert not graders.passes(program + "\nassert True", seconds=1)
     assert capfd.readouterr() == ("", "")
 
 
 def test_code_runs_in_a_scratch_folder_without_the_environment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_TOKEN", "private")
-    assert sandbox.passes("import os; open('a.txt', 'w').write('a'); assert 'HF_TOKEN' not in os.environ")
+    assert graders.passes("import os; open('a.txt', 'w').write('a'); assert 'HF_TOKEN' not in os.environ")
     assert not list(tmp_path.iterdir())
 
 

@@ -11,8 +11,14 @@ import torch
 from ccdd.data.prepare import load_tokenizer, prepare
 from ccdd.data.sources.build import make_source
 from ccdd.evaluation.sweep import closeness
-from ccdd.evaluation.sweep.closeness import NgramFrequencies, Reference, copied_tokens, ngram_keys, split_ngram_keys
-from ccdd.evaluation.sweep.judge import Judge
+from ccdd.evaluation.sweep.closeness import (
+    Judge,
+    NgramFrequencies,
+    Reference,
+    copied_tokens,
+    ngram_keys,
+    split_ngram_keys,
+)
 from ccdd.evaluation.sweep.task import _lines
 from tests.support.runs import evaluate, refusal, train
 

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from ccdd.common import registry
-from ccdd.evaluation.comparison.groups import Member, group_by_settings
-from ccdd.evaluation.comparison.report import compare, difference, figure_rows, figures_of
+from ccdd.evaluation.comparison import Member, compare, difference, figure_rows, figures_of, group_by_settings
 from ccdd.sampling.settings import Sampler
 from tests.support.runs import evaluate, refusal, stored, train
 
@@ -56,22 +55,21 @@ def study(tmp_path_factory):
 
 def test_the_paired_interval_is_students_whatever_the_order_of_the_seeds():
     found = difference(dict(reversed(SECOND.items())) | {99: 50.0}, FIRST)
-    assert (found.value, *found.interval) == pytest.approx((1.58, 0.7001142, 2.4598858))
-    assert (found.method, found.pairs) == ("paired", 10)
+    assert found == (pytest.approx(1.58), pytest.approx((0.7001142, 2.4598858)), "paired", 10)
     margin = 4.302653 / math.sqrt(3)  # differences of 1, 2 and 3, with two degrees of freedom
-    assert difference({1: 11, 2: 22, 3: 33}, {1: 10, 2: 20, 3: 30}).interval == pytest.approx((2 - margin, 2 + margin))
+    assert difference({1: 11, 2: 22, 3: 33}, {1: 10, 2: 20, 3: 30})[1] == pytest.approx((2 - margin, 2 + margin))
 
 
 def test_without_shared_seeds_the_interval_is_welchs_and_one_run_has_none():
     found = difference({seed + 10: value for seed, value in SECOND.items()}, FIRST)
-    assert (found.value, *found.interval) == pytest.approx((1.58, -0.2054832, 3.3654832)) and found.method == "welch"
+    assert found == (pytest.approx(1.58), pytest.approx((-0.2054832, 3.3654832)), "welch", 0)
     assert difference({1: 5.0}, {1: 3.0, 2: 1.0}) == (3, None, None, 0)
-    assert difference({1: 1.0, 2: 1.0}, {3: 0.0, 4: 0.0}).interval == (1, 1)
+    assert difference({1: 1.0, 2: 1.0}, {3: 0.0, 4: 0.0})[1] == (1, 1)
 
 
 def test_a_groups_mean_and_spread_leave_out_a_diverged_seed_with_a_warning(monkeypatch):
     warned = []
-    monkeypatch.setattr("ccdd.evaluation.comparison.report.log.warning", warned.append)
+    monkeypatch.setattr("ccdd.evaluation.comparison.log.warning", warned.append)
     (row,) = figure_rows(group_by_settings([*map(member, FIRST, FIRST.values()), member(10, math.nan)]))
     assert (row["seeds"], row["mean"], row["std"]) == pytest.approx((10, 0.75, 1.789010))
     assert row["mean_ci"] == pytest.approx((-0.5297804, 2.0297804)) and "mdit-10-10" in warned[0]

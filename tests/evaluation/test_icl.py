@@ -1,4 +1,5 @@
 import json
+import pickle
 import re
 from collections import Counter
 
@@ -14,7 +15,7 @@ from ccdd.common.options import validated
 from ccdd.data.synthetic import CATEGORIES
 from ccdd.evaluation.icl import task as icl
 from ccdd.evaluation.icl.data import SHAPES, DataSets, abstract_tasks, coordinate_task
-from ccdd.evaluation.icl.experiments import deviation_ratio
+from ccdd.evaluation.icl.experiments import ORDERS, Outcome, deviation_ratio, flip
 from ccdd.evaluation.icl.prompts import Condition, Example, build_prompt, greedy_tokens, is_one_token
 from ccdd.evaluation.settings import IclTaskSettings
 from tests.support.runs import assert_same_state, evaluate, options_of, refusal, train
@@ -102,6 +103,20 @@ def test_copying_the_last_label_gives_a_recency_gap_and_ignoring_order_none(
     found = scripted(llada, monkeypatch, experiment, script)
     gaps = [value for key, value in found.items() if key in ("recency_gap", "recency_gap_question_left")]
     assert min(gaps) > 0.2 if has_gap else set(gaps) == {0}
+
+
+def test_an_interval_stays_within_what_its_figure_can_be():
+    def outcome(order, shots, right):
+        condition, flags = Condition({"order": order, "shots": shots}, [], [], ("A", "B")), np.array(right)
+        return Outcome(condition, ["A"] * 2, ["A"] * 2, flags, flags, flags)
+
+    first, last = [True, False], [False, True]  # Student's interval of −1 and 1 would reach ±12.7
+    found = flip([outcome(ORDERS[0], 1, first), outcome(ORDERS[0], 2, first), outcome(ORDERS[1], 2, last)])
+    assert (found["recency_gap"], found["recency_gap_ci"]) == (0, (-1, 1))
+
+
+def test_the_callback_can_be_sent_to_a_spawned_process():
+    assert pickle.loads(pickle.dumps(ccdd.InContextLearning(every=5))).every == 5
 
 
 def conditions(labels=("A", "B"), before=None):

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ccdd
 from ccdd import Inputs
 from ccdd.data.tokenizers.tokenizer import Tokenizer
-from ccdd.evaluation.comparison.report import figures_of
+from ccdd.evaluation.comparison import figures_of
 from ccdd.models.scoring import framed
 from tests.support.runs import ROOT, evaluate
 

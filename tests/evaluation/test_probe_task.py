@@ -10,7 +10,7 @@ from scipy.special import expit
 import ccdd
 from ccdd import Backbone
 from ccdd.common.history import read_history
-from ccdd.evaluation.comparison.report import figures_of
+from ccdd.evaluation.comparison import figures_of
 from ccdd.evaluation.probing import features
 from ccdd.evaluation.probing.combined import Readings
 from ccdd.evaluation.probing.features import Generation, collect

@@ -6,11 +6,10 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ccdd.evaluation.probing import combined, controls
-from ccdd.evaluation.probing.controls import best_of_seeds, simulate
+from ccdd.evaluation.probing import combined, probes
 from ccdd.evaluation.probing.features import scaled_steps
 from ccdd.evaluation.probing.live import calibrated_threshold
-from ccdd.evaluation.probing.probes import Folds, Grid, Prober, fit_linear, shortage
+from ccdd.evaluation.probing.probes import Folds, Grid, Prober, best_of_seeds, fit_linear, shortage, simulate
 
 PROBER = Prober(components=4, jobs=1)
 
@@ -61,7 +60,7 @@ def test_matching_removes_a_signal_that_is_only_length():
         random.random(900) < lengths / 11,
         (lengths + 0.1 * random.normal(size=900)).reshape(1, 1, 1, 900, 1),
     )
-    found = controls.text_controls(
+    found = probes.text_controls(
         Grid.fit(stream, labels, PROBER, 0, 0), [{"characters": n} for n in lengths], np.ones(900), 0
     )
     assert (
@@ -74,7 +73,7 @@ def test_matching_removes_a_signal_that_is_only_length():
 def test_averaging_regions_loses_a_signal_that_lies_in_their_difference():
     stream, labels = noise(1, 1, 4, 300, 1)
     stream[0, 0, :, :, 0] += np.array([[1], [1], [-1], [-1]]) * labels
-    found = [figures["auc"] for figures in controls.region_ablation(Grid.fit(stream, labels, PROBER, 0, 0)).values()]
+    found = [figures["auc"] for figures in probes.region_ablation(Grid.fit(stream, labels, PROBER, 0, 0)).values()]
     assert found == pytest.approx([0.5, 0.92, 0.92], abs=0.08)
 
 
@@ -107,8 +106,8 @@ def test_states_add_to_confidence_only_what_it_lacks():
     pooled[0, 1, 0, :, 0] = signals[0, 0, 0, :, 0]  # nothing new
     pooled[1, 1, 2, :, 0] += np.sqrt(3) * labels  # with the signal, Φ(√2) = 0.92
     folds = Folds.stratified(labels)
-    probes = combined.fit_both(combined.Readings(signals, pooled), folds, PROBER)
-    found = combined.summary(*probes, (0, 7), 0)
+    both = combined.fit_both(combined.Readings(signals, pooled), folds, PROBER)
+    found = combined.summary(*both, (0, 7), 0)
     early, late = found["by_step"].values()
     assert [early["auc_confidence"], late["auc_confidence"]] == pytest.approx([0.76, 0.76], abs=0.04)
     assert early["auc_gain"] == pytest.approx(0, abs=0.01) and late["auc_gain_ci"][0] > 0.1

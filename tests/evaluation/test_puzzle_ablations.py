@@ -5,9 +5,9 @@ import torch
 
 import ccdd
 from ccdd import Backbone
-from ccdd.evaluation.comparison.report import figures_of
-from ccdd.evaluation.puzzles import task
-from ccdd.evaluation.puzzles.solving import Answer, ablated_answers, donors, solve
+from ccdd.evaluation import puzzles as task
+from ccdd.evaluation.comparison import figures_of
+from ccdd.evaluation.puzzles import ablated_answers, donors, solve
 from ccdd.puzzles.base import load_puzzle
 from tests.support.runs import evaluate, train
 
@@ -32,7 +32,7 @@ def test_each_pass_gets_nothing_or_exactly_what_the_donor_would_get(run, monkeyp
     model, forward, seen = ccdd.load(run), Backbone.forward, []
     monkeypatch.setattr(Backbone, "forward", lambda self, inputs: seen.append(inputs) or forward(self, inputs))
     sampler = model.sampler(steps=3)
-    solve(model, donors(RULES, PROMPTS), sampler, 0, 8)
+    solve(model, [task.puzzle_canvas(model, prompt) for prompt in donors(RULES, PROMPTS)], sampler, 0, 8)
     of_donors, passes = seen.copy(), {}
     seen.clear()
     for name, _ in ablated_answers(model, RULES, PROMPTS, sampler, 0, 8):
@@ -64,7 +64,7 @@ def test_a_donor_is_never_the_same_problem():
 
 def test_changes_are_paired_over_problems(run, tmp_path, monkeypatch, capsys):
     def answers(*right):
-        return [Answer("right" if one else "wrong", 2) for one in right]
+        return [("right" if one else "wrong", 2) for one in right]
 
     monkeypatch.setattr(type(RULES), "grade", lambda self, prompt, answer: answer == "right")
     monkeypatch.setattr(task, "solve", lambda *_: answers(1, 1, 1, 0))

@@ -9,9 +9,9 @@ import ccdd
 from ccdd import Backbone, Problem
 from ccdd.common.history import read_history
 from ccdd.data.sources.build import make_source
-from ccdd.evaluation.comparison.report import figures_of
-from ccdd.evaluation.puzzles import task
-from ccdd.evaluation.puzzles.solving import Answer, FewShotExamples, few_shot_opening, puzzle_answer
+from ccdd.evaluation import puzzles as task
+from ccdd.evaluation.comparison import figures_of
+from ccdd.evaluation.puzzles import FewShotExamples, few_shot_opening, puzzle_answer
 from ccdd.puzzles.sudoku import Sudoku
 from tests.support.runs import evaluate, launch, refusal, stored, train
 
@@ -70,7 +70,7 @@ def test_changing_the_reference_answers_changes_nothing_that_the_network_sees(ru
 
 def test_accuracy_follows_the_rules_and_their_grader_stands_beside_it(runs, tmp_path, monkeypatch):
     given = ["2*3=6,6/1=6", "1+2=3,3+4=7", "9+9=18", "rubbish"]  # right; right; invents numbers; malformed
-    monkeypatch.setattr(task, "solve", lambda *inputs: [Answer(text, 2) for text in given])
+    monkeypatch.setattr(task, "solve", lambda *inputs: [(text, 2) for text in given])
     problems = [
         ("1,2,3,6", "1+2=3,3+3=6"),
         ("1,2,4,7", given[1]),

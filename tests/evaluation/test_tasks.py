@@ -16,7 +16,7 @@ from ccdd.common.history import read_history, write_history
 from ccdd.data.synthetic import Stories
 from ccdd.evaluation.curves import speedup
 from ccdd.evaluation.quality import entropy
-from ccdd.evaluation.sweep.judge import Judge
+from ccdd.evaluation.sweep.closeness import Judge
 from ccdd.models.model import Model
 from tests.support.runs import PAPER, evaluate, refusal, sample, train
 

@@ -11,7 +11,7 @@ from ccdd.data.prepare import load_tokenizer, prepare
 from ccdd.data.sources.build import make_source
 from ccdd.puzzles.base import load_puzzle
 from ccdd.puzzles.countdown import TEST_TARGETS
-from ccdd.puzzles.source import HeldOut, take_distinct
+from ccdd.puzzles.source import take_distinct
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "data"
 SPLITS = ("train", "valid", "test")
@@ -116,7 +116,7 @@ def test_the_cache_key_follows_the_test_files_content(tmp_path):
 def test_asking_for_more_problems_than_exist_is_refused():
     draws = cycle([Problem("2,4,7,20", ""), Problem("7,4,2,20", ""), Problem("2,4,7,13", "")])
     with pytest.raises(UserError, match=r"data\.train_size=3 .* ran out at 2"):
-        take_distinct(draws, 3, HeldOut(load_puzzle("countdown")), "data.train_size")
+        take_distinct(load_puzzle("countdown"), draws, 3, "data.train_size", [], set())
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import string
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import combinations_with_replacement
 from pathlib import Path
 from random import Random
@@ -59,14 +59,8 @@ def _choose(category: str, options: int, random: Random) -> Task:
     return Task(rows[:TRAIN], rows[TRAIN:], tuple(letters), "Answer")
 
 
-def _about_words(answers: dict[str, str], labels: Labels, random: Random) -> Task:
-    """Each word is asked once, so there are fewer than 1,000 questions."""
-    rows = [Example(f"Word: {word}", answer) for word, answer in answers.items()]
-    random.shuffle(rows)
-    return Task(rows[:TRAIN], rows[TRAIN:], labels, "Answer")
-
-
 def abstract_tasks(seed: int) -> dict[str, Task]:
+    """A task on single words asks each once, so it has fewer than 1,000 questions."""
     words = [word.lower() for kind in (*CATEGORIES.values(), OTHER_WORDS) for word in kind]
     capitals = tuple(string.ascii_uppercase)
     answers = {
@@ -74,10 +68,12 @@ def abstract_tasks(seed: int) -> dict[str, Task]:
         "next_capital_letter": ({word: chr(ord(word[0]) + 1).upper() for word in words if word[0] != "z"}, capitals),
         "word_length": ({word: str(len(word)) for word in words if len(word) < 10}, tuple("123456789")),
     }
-    return {
-        **{f"choose_{c}_{n}": _choose(c, n, Random(f"{c} {n} {seed}")) for c in CATEGORIES for n in (3, 5)},
-        **{name: _about_words(*task, Random(f"{name} {seed}")) for name, task in answers.items()},
-    }
+    tasks = {f"choose_{c}_{n}": _choose(c, n, Random(f"{c} {n} {seed}")) for c in CATEGORIES for n in (3, 5)}
+    for name, (by_word, labels) in answers.items():
+        rows = [Example(f"Word: {word}", answer) for word, answer in by_word.items()]
+        Random(f"{name} {seed}").shuffle(rows)
+        tasks[name] = Task(rows[:TRAIN], rows[TRAIN:], labels, "Answer")
+    return tasks
 
 
 def _points(shape: str, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -88,9 +84,8 @@ def _points(shape: str, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     filler = random.integers(1, 101, (count, 3))
     if shape == "nonlinear":
         base = (filler - 50.5) / 50
-        terms = np.column_stack(
-            [base, *(base[:, i] * base[:, j] for i, j in combinations_with_replacement(range(3), 2))]
-        )
+        products = [base[:, i] * base[:, j] for i, j in combinations_with_replacement(range(3), 2)]
+        terms = np.column_stack([base, *products])
         scores = (terms - terms.mean(0)) @ random.normal(size=terms.shape[1])
         return filler, scores > 0  # where the logistic function passes 0.5
     if shape == "swiss_roll":
@@ -160,22 +155,12 @@ def local_rows(name: str, folder: Path, split: str) -> list[Row]:
     return rows
 
 
-def _examples(public: PublicDataSet, rows: Sequence[Row]) -> list[Example]:
-    examples = []
-    for row in rows:
-        texts, label = [row.text(*names) for names in public.texts], row.text("label", "Quality")
-        require(label in public.classes, f"{row.place} has the label {label!r}, which this data set does not use.")
-        if public.classes[label] >= 0 and not (public.short and sum(map(len, texts)) > MAX_CHARACTERS):
-            examples.append(Example(about_text(*texts), public.labels[public.classes[label]]))
-    return examples
-
-
 class DataSets:
     """Reads each data set once. Examples and questions are shuffled by the seed, and share no text."""
 
     def __init__(self, settings: IclSettings, seed: int) -> None:
         self.settings, self.seed = settings, seed
-        self.task = cache(self._read)
+        self.tasks: dict[str, Task] = {}
         self.binary = settings.binary or ("own" if settings.file else "rotten_tomatoes")
 
     def _folder(self, name: str) -> Path | None:
@@ -195,10 +180,6 @@ class DataSets:
             log.warning(f"{settings.folder} has no {', '.join(absent)}, so the experiment goes without.")
         return [name for name in PUBLIC if name not in absent]
 
-    @cached_property
-    def abstract(self) -> dict[str, Task]:
-        return abstract_tasks(self.seed)
-
     def _task(self, name: str, parts: Sequence[list[Example]], labels: Labels) -> Task:
         """A single part gives up its first rows as examples: as many as are needed, up to half."""
         shuffled = [Random(f"{name} {i} {self.seed}").sample(part, len(part)) for i, part in enumerate(parts)]
@@ -217,7 +198,14 @@ class DataSets:
             folder = self._folder(name)
             found = [rows for split in public.splits if folder and (rows := local_rows(name, folder, split))]
             require(found, f"{self.settings.folder} holds no files of {name}. docs/icl.md lists their names.")
-        return self._task(name, [_examples(public, rows) for rows in found], public.labels)
+        parts: list[list[Example]] = [[] for _ in found]
+        for examples, rows in zip(parts, found, strict=True):
+            for row in rows:
+                texts, label = [row.text(*names) for names in public.texts], row.text("label", "Quality")
+                require(label in public.classes, f"{row.place} has the label {label!r}, which {name} does not use.")
+                if public.classes[label] >= 0 and not (public.short and sum(map(len, texts)) > MAX_CHARACTERS):
+                    examples.append(Example(about_text(*texts), public.labels[public.classes[label]]))
+        return self._task(name, parts, public.labels)
 
     def _user_file(self) -> Task:
         settings, label = self.settings, str(self.settings.label_column)
@@ -226,10 +214,7 @@ class DataSets:
         examples = [Example(about_text(*(row.text(column) for column in columns)), row.text(label)) for row in rows]
         labels = tuple(sorted({example.label for example in examples}))
         shown = ", ".join(repr(name[:20]) for name in labels[:8])
-        require(
-            2 <= len(labels) <= 26,
-            f"Column {label!r} of {settings.file} has {len(labels)} labels ({shown}). It needs 2 to 26.",
-        )
+        require(2 <= len(labels) <= 26, f"{settings.file} has {len(labels)} labels in {label!r}, not 2 to 26: {shown}.")
         require(
             len({unicodedata.normalize("NFKC", name).casefold().rstrip(".!") for name in labels}) == len(labels),
             f"Some labels of {settings.file} differ only in case or form ({shown}). Spell each in one way.",
@@ -243,19 +228,18 @@ class DataSets:
         )
         return task.relabelled(names)
 
-    def _read(self, name: str) -> Task:
-        if name != "words":
-            return self._public(name) if name in PUBLIC else self._user_file()
-        pairs = zip(TWO_KINDS, NO_YES, strict=True)
-        words = [Example(about_text(word), label) for kind, label in pairs for word in CATEGORIES[kind]]
-        return self._task(name, [words], NO_YES)
+    def task(self, name: str) -> Task:
+        if name == "words":
+            pairs = zip(TWO_KINDS, NO_YES, strict=True)
+            words = [Example(about_text(word), label) for kind, label in pairs for word in CATEGORIES[kind]]
+            return self._task(name, [words], NO_YES)
+        if name not in self.tasks:
+            self.tasks[name] = self._public(name) if name in PUBLIC else self._user_file()
+        return self.tasks[name]
 
     def load(self, experiments: Sequence[str]) -> None:
         for name in self.names if "shots" in experiments else ():
             self.task(name)
         if {"flip", "direction"} & set(experiments):
             count = len(self.task(self.binary).labels)
-            require(
-                count == 2,
-                f"flip and direction need two labels, and {self.binary} has {count}. Set `binary` to another.",
-            )
+            require(count == 2, f"flip and direction need two labels, and {self.binary} has {count}. Change `binary`.")

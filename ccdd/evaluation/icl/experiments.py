@@ -12,7 +12,7 @@ import numpy as np
 from ccdd.common.errors import require
 from ccdd.data.synthetic import SCHEMES
 from ccdd.data.tokenizers.tokenizer import Tokenizer
-from ccdd.evaluation.icl.data import SHAPES, SIDES, DataSets, Task, coordinate_task
+from ccdd.evaluation.icl.data import SHAPES, SIDES, DataSets, Task, abstract_tasks, coordinate_task
 from ccdd.evaluation.icl.prompts import Condition, Example, labels_for, usable
 from ccdd.evaluation.quality import entries, proportion, ratio
 from ccdd.evaluation.settings import IclSettings
@@ -23,7 +23,7 @@ BOOTSTRAPS = 500
 Figures = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Experiments:
     """Each method yields an experiment's conditions, with at most `size` examples in a prompt."""
 
@@ -39,9 +39,7 @@ class Experiments:
 
     def _by_shots(self, name: str, task: Task, size: int) -> Iterator[Condition]:
         counts = sorted({min(count, len(task.examples) if self.fit else size) for count in self.settings.shots})
-        require(
-            counts[-1] <= len(task.examples), f"{name} has only {len(task.examples)} examples. Ask for fewer shots."
-        )
+        require(counts[-1] <= len(task.examples), f"{name} has only {len(task.examples)} examples. Lower `shots`.")
         for count in counts:
             keys, questions = {"dataset": name, "shots": count}, task.questions[: self.settings.limit]
             yield Condition(keys, task.examples[:count], questions, task.labels, cue=task.cue)
@@ -52,7 +50,7 @@ class Experiments:
             yield from self._by_shots(name, task.relabelled(labels_for(self.model, task.labels, name != "own")), size)
 
     def abstract(self, size: int) -> Iterator[Condition]:
-        tasks, tokenizer = self.datasets.abstract, self.model.spec.tokenizer
+        tasks, tokenizer = abstract_tasks(self.datasets.seed), self.model.spec.tokenizer
         unusable = [name for name, task in tasks.items() if not usable(tokenizer, task.labels, task.cue)]
         if unusable:
             self.model.warn(f"For {self.model.path}, these tasks have no one-token answers: {', '.join(unusable)}.")
@@ -60,11 +58,8 @@ class Experiments:
             yield from self._by_shots(name, tasks[name], size)
 
     def _binary(self, size: int) -> Task:
-        task = self.datasets.task(self.datasets.binary)
-        require(
-            size <= len(task.examples),
-            f"{self.datasets.binary} has only {len(task.examples)} examples. Lower `examples`.",
-        )
+        task = self.datasets.task(name := self.datasets.binary)
+        require(size <= len(task.examples), f"{name} has only {len(task.examples)} examples. Lower `examples`.")
         return task._replace(examples=task.examples[:size], questions=task.questions[: self.settings.limit])
 
     def flip(self, size: int) -> Iterator[Condition]:
@@ -94,9 +89,7 @@ class Experiments:
     def direction(self, size: int) -> Iterator[Condition]:
         """The last pair ignores the text: one side is all Yes, and the other all No."""
         task, schemes = self._binary(size), [labels_for(self.model, scheme) for scheme in SCHEMES]
-        require(
-            len(set(sum(schemes, ()))) == 6, f"{self.model.path} has no three schemes of different one-token labels."
-        )
+        require(len(set(sum(schemes, ()))) == 6, f"{self.model.path} has no three different pairs of one-token labels.")
         switches = [count for count in self._counts(size) if count < size] or [size // 2]
         for pair in [*combinations(schemes, 2), ((schemes[0][1],) * 2, (schemes[0][0],) * 2)]:
             for (left, right), switch in product((pair, pair[::-1]), switches):
@@ -144,9 +137,8 @@ def _row(outcome: Outcome) -> Figures:
 
 def _longest(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Those with the most shots of their data set."""
-    most: dict[Any, int] = defaultdict(int)
-    for keys in (outcome.condition.keys for outcome in outcomes):
-        most[keys.get("dataset")] = max(most[keys.get("dataset")], keys["shots"])
+    rising = sorted((outcome.condition.keys for outcome in outcomes), key=lambda keys: keys["shots"])
+    most = {keys.get("dataset"): keys["shots"] for keys in rising}
     return [o for o in outcomes if o.condition.keys["shots"] == most[o.condition.keys.get("dataset")]]
 
 
@@ -161,7 +153,7 @@ def flip(outcomes: Sequence[Outcome]) -> Figures:
     groups = _grouped(outcomes, "order", "shots")
     most = max(shots for _, shots in groups)
     first, last = (np.mean([outcome.right for outcome in groups[order, most]], axis=0) for order in ORDERS[:2])
-    gap = entries(recency_gap=ratio(last - first))
+    gap = entries(recency_gap=ratio(last - first).within(-1.0, 1.0))
     accuracy = float(np.mean([outcome.right.mean() for outcome in groups[ORDERS[0], most // 2]]))  # before the flip
     return {**gap, "accuracy": accuracy, **_outside(outcomes), "rows": [_row(outcome) for outcome in outcomes]}
 
@@ -174,15 +166,16 @@ def position(outcomes: Sequence[Outcome]) -> Figures:
     }
     rows = [
         {"shots": shots, "question": question, "nearest": nearest}
-        | entries(accuracy=ratio(values), over_random=ratio(values - accuracies[shots, question, "random"]))
+        | entries(accuracy=ratio(values).within(0.0, 1.0))
+        | entries(over_random=ratio(values - accuracies[shots, question, "random"]).within(-1.0, 1.0))
         for (shots, question, nearest), values in accuracies.items()
     ]
-    most, other = max(key[0] for key in accuracies), {"left": "right", "right": "left"}
-    sides = [side for side in ("right", "left") if (most, side, side) in accuracies]
-    gaps = {side: accuracies[most, side, side] - accuracies[most, side, other[side]] for side in sides}
-    found = entries(recency_gap=ratio(gaps["right"]))
-    found["accuracy"] = float(accuracies[most, "right", "random"].mean())
-    found |= entries(recency_gap_question_left=ratio(gaps["left"])) if "left" in gaps else {}
+    most = max(key[0] for key in accuracies)
+    found = {"accuracy": float(accuracies[most, "right", "random"].mean())}
+    for name, near, far in (("recency_gap", "right", "left"), ("recency_gap_question_left", "left", "right")):
+        if (most, near, near) in accuracies:
+            gap = ratio(accuracies[most, near, near] - accuracies[most, near, far])
+            found |= entries(**{name: gap.within(-1.0, 1.0)})
     return found | _outside(outcomes) | {"rows": rows}
 
 
@@ -202,9 +195,8 @@ def direction(outcomes: Sequence[Outcome]) -> Figures:
     """Rates are among the answers inside the label set. The ratio's interval is a bootstrap over the questions."""
     groups = _grouped(outcomes, "switch", "shots")
     expected = np.array([switch / shots for switch, shots in groups])
-    left, inside = (
-        np.array([sum(getattr(o, name) for o in group) for group in groups.values()]) for name in ("left", "inside")
-    )
+    left = np.array([sum(outcome.left for outcome in group) for group in groups.values()])
+    inside = np.array([sum(outcome.inside for outcome in group) for group in groups.values()])
     found: Figures = dict.fromkeys(["ddr", "ddr_ci", "deviation"])
     if inside.any():
         found["ddr"], found["deviation"] = deviation_ratio(expected, left.sum(1), inside.sum(1))
@@ -212,7 +204,7 @@ def direction(outcomes: Sequence[Outcome]) -> Figures:
         again = [deviation_ratio(expected, left[:, draw].sum(1), inside[:, draw].sum(1))[0] for draw in draws]
         found["ddr_ci"] = np.quantile(again, [0.025, 0.975]).tolist()
     curve = [
-        {"expected": share, **entries(left=ratio(*counts))}
+        {"expected": share, **entries(left=ratio(*counts).within(0.0, 1.0))}
         for share, *counts in zip(expected.tolist(), left, inside, strict=True)
     ]
     rows = [
@@ -222,11 +214,9 @@ def direction(outcomes: Sequence[Outcome]) -> Figures:
     return found | _outside(outcomes) | {"curve": curve, "rows": rows}
 
 
-SUMMARIES = {"shots": by_shots, "abstract": by_shots, "flip": flip, "position": position, "direction": direction}
-
-
 def summarise(name: str, outcomes: Sequence[Outcome]) -> Figures:
     """With the shots behind the headline, and the share of the commonest answer: one fixed answer shows no bias."""
     answers = Counter(answer for outcome in outcomes for answer in outcome.answers)
     shots = sorted({outcome.condition.keys["shots"] for outcome in _longest(outcomes)})
-    return {"shots": shots, "commonest": max(answers.values()) / answers.total(), **SUMMARIES[name](outcomes)}
+    figures = {"flip": flip, "position": position, "direction": direction}.get(name, by_shots)(outcomes)
+    return {"shots": shots, "commonest": max(answers.values()) / answers.total(), **figures}

@@ -51,19 +51,6 @@ class Condition:
     cue: str = "Label"
     left_labels: Labels = ()  # the two-scheme experiment's
 
-    @property
-    def needs_right_context(self) -> bool:
-        return self.before is not None and self.before < len(self.examples)
-
-    def sequence(self, question: Example) -> tuple[list[Example], list[Example]]:
-        """The examples before and after the question."""
-        examples = list(self.examples)
-        if self.nearest != "random":
-            examples.sort(key=lambda example: float(np.square(np.subtract(example.point, question.point)).sum()))
-            examples = examples if self.nearest == "left" else examples[::-1]
-        count = len(examples) if self.before is None else self.before
-        return examples[:count], examples[count:]
-
 
 def is_one_token(tokenizer: Tokenizer, label: str, cue: str = "Label") -> bool:
     """In its context: between its brackets, and merged with neither."""
@@ -78,10 +65,8 @@ def is_one_token(tokenizer: Tokenizer, label: str, cue: str = "Label") -> bool:
 
 def usable(tokenizer: Tokenizer, labels: Labels, cue: str = "Label") -> bool:
     """Each is one token, and another than the others: a tokenizer may fold case."""
-    encoded = {
-        tuple(tokenizer.encode(bracketed(label, cue))) for label in labels if is_one_token(tokenizer, label, cue)
-    }
-    return len(encoded) == len(set(labels))
+    single = [label for label in labels if is_one_token(tokenizer, label, cue)]
+    return len({tuple(tokenizer.encode(bracketed(label, cue))) for label in single}) == len(set(labels))
 
 
 def labels_for(model: Model, wanted: Labels, may_replace: bool = True) -> Labels:
@@ -114,9 +99,13 @@ def build_prompt(model: Model, condition: Condition, question: Example) -> Promp
 
     The question's own label is never used. A causal model's prompt ends at the mask.
     """
-    before, after = condition.sequence(question)
+    examples = list(condition.examples)
+    if condition.nearest != "random":
+        examples.sort(key=lambda example: float(np.square(np.subtract(example.point, question.point)).sum()))
+        examples = examples if condition.nearest == "left" else examples[::-1]
+    before = examples[: condition.before]
     first, second = (
-        _encode(model, [*before, Example(question.question, label), *after], condition.cue)
+        _encode(model, [*before, Example(question.question, label), *examples[len(before) :]], condition.cue)
         for label in list(dict.fromkeys(condition.labels))[:2]
     )
     places = [place for place, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]]
@@ -136,8 +125,6 @@ def window(model: Model) -> int:
 
 def _shared_start(model: Model, prompts: Sequence[Prompt]) -> Cache | None:
     """A causal model reads the examples once."""
-    if not model.spec.method.causal or len(prompts) < 2:
-        return None
     columns = zip(*(prompt.tokens[: prompt.place] for prompt in prompts), strict=False)
     shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
     if len(shared) < 2:
@@ -150,10 +137,10 @@ def _shared_start(model: Model, prompts: Sequence[Prompt]) -> Cache | None:
 @torch.no_grad()
 def greedy_tokens(model: Model, prompts: Sequence[Prompt], batch_size: int) -> list[int]:
     """The likeliest token at each prompt's mask. The head is applied there alone, and a joint model gets no latent."""
-    method, answers = model.spec.method, [0] * len(prompts)
+    method, answers = model.spec.method, np.zeros(len(prompts), int)
     order = sorted(range(len(prompts)), key=lambda number: len(prompts[number].tokens))
     with model.autocast():
-        shared = _shared_start(model, prompts)
+        shared = _shared_start(model, prompts) if method.causal and len(prompts) > 1 else None
         while order:  # the longest first, in batches of like length
             size = max(1, min(batch_size, PASS_TOKENS // len(prompts[order[-1]].tokens), len(order)))
             numbers = [order.pop() for _ in range(size)]
@@ -162,7 +149,5 @@ def greedy_tokens(model: Model, prompts: Sequence[Prompt], batch_size: int) -> l
             places = tokens.new_tensor([prompts[number].place for number in numbers]) - (shared.length if shared else 0)
             hidden = method.predict_mask(model.denoiser, tokens, real, shared and shared.repeated(len(rows)))
             chunks = model.denoiser.head.logits(hidden[torch.arange(len(rows), device=model.device), places])
-            found = torch.cat([logits.argmax(1) for _, logits in chunks]).tolist()
-            for number, token in zip(numbers, found, strict=True):
-                answers[number] = token
-    return answers
+            answers[numbers] = torch.cat([logits.argmax(1) for _, logits in chunks]).tolist()
+    return answers.tolist()

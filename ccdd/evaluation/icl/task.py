@@ -20,9 +20,9 @@ from ccdd.evaluation.icl.data import DataSets
 from ccdd.evaluation.icl.experiments import Experiments, Figures, Outcome, summarise
 from ccdd.evaluation.icl.prompts import Condition, build_prompt, greedy_tokens, window
 from ccdd.evaluation.job import Job, Run
-from ccdd.evaluation.plots import SHARES, chart, save
+from ccdd.evaluation.plots import SHARES, chart, grouped, save
 from ccdd.evaluation.settings import IclSettings, IclTaskSettings
-from ccdd.evaluation.tables import Row, print_table, tabulate, write_page
+from ccdd.evaluation.tables import Row, cell, print_table, tabulate, write_page
 from ccdd.models.model import Model
 
 FORMAT = 1
@@ -42,7 +42,7 @@ UNABLE = 0.5  # with more answers than this outside the label set, a bias figure
 FIXED = 0.9  # likewise, with more of them the same
 
 
-class Study:
+class Study(Experiments):
     """Plans every experiment before it runs any, so that a prompt which does not fit is found at once.
 
     With `fit`, an experiment shrinks to the examples that fit. Without, it is refused.
@@ -53,8 +53,7 @@ class Study:
             model.spec.method.predicts_one_mask,
             f"{model.path} has never seen a mask among clean tokens, so it cannot answer these prompts.",
         )
-        self.model, self.settings, self.fit = model, settings, fit
-        self.experiments = Experiments(model, settings, datasets, fit)
+        super().__init__(model, settings, datasets, fit)
         self.length_of = cache(lambda text: len(model.spec.tokenizer.encode(text)))
         self.refused: dict[str, str] = {}
         self.plans = {name: self._plan(name) for name in dict.fromkeys(settings.experiments)}
@@ -72,16 +71,16 @@ class Study:
 
     def _allowed(self, name: str, size: int) -> list[tuple[int, Condition]]:
         """The conditions that this model can take, each after the number of its examples that fit."""
-        conditions = list(getattr(self.experiments, name)(size))
-        if not self.model.spec.method.sees_later_text and any(c.needs_right_context for c in conditions):
+        every, sees_right = list(getattr(self, name)(size)), self.model.spec.method.sees_later_text
+        conditions = [one for one in every if sees_right or one.before in (None, len(one.examples))]
+        if len(conditions) < len(every):
             self.refused[name] = NEEDS_RIGHT
-            conditions = [condition for condition in conditions if not condition.needs_right_context]
             self.model.warn(f"{NEEDS_RIGHT} For {self.model.path}, {'half of ' * bool(conditions)}{name} is left out.")
         return [(self._fitting(condition), condition) for condition in conditions]
 
     def _too_long(self, name: str, condition: Condition, count: int) -> None:
         """Refuses, or under `fit` says what is done instead."""
-        by_shots, where = name in BY_SHOTS, condition.keys.get("dataset", self.experiments.datasets.binary)
+        by_shots, where = name in BY_SHOTS, condition.keys.get("dataset", self.datasets.binary)
         room = f"the window of {self.model.path} ({window(self.model)} tokens)"
         fitting = f"{count} shots of `{where}` fit" if count >= 0 else f"not even a question of `{where}` fits"
         hopeless = count < (0 if by_shots else 2)
@@ -108,9 +107,9 @@ class Study:
     def _plan(self, name: str) -> list[Condition]:
         if name in BY_SHOTS:
             return self._plan_by_shots(name)
-        size, datasets = self.settings.examples, self.experiments.datasets
+        size = self.settings.examples
         if self.fit and name != "position":
-            size = min(size, len(datasets.task(datasets.binary).examples) // 2 * 2)
+            size = min(size, len(self.datasets.task(self.datasets.binary).examples) // 2 * 2)
         while size >= 2:
             fitting = self._allowed(name, size)
             short = [pair for pair in fitting if pair[0] < len(pair[1].examples)]
@@ -128,20 +127,15 @@ class Study:
         def answer(condition: Condition) -> list[int]:
             prompts = [build_prompt(self.model, condition, question) for question in condition.questions]
             longest = max(len(prompt.tokens) for prompt in prompts)
-            fits = longest <= window(self.model)
-            require(fits, f"A prompt of {longest} tokens does not fit {self.model.path}. Use fewer shots.")
-
-            def compute() -> dict[str, Any]:
-                return {"format": FORMAT, "tokens": greedy_tokens(self.model, prompts, batch_size)}
-
+            require(longest <= window(self.model), f"{self.model.path} cannot read {longest} tokens. Use fewer shots.")
+            tokens = partial(greedy_tokens, self.model, prompts, batch_size)
             path = folder and folder / f"{fingerprint(FORMAT, key, prompts)}.json"
-            return (remembered(path, compute) if path else compute())["tokens"]
+            return remembered(path, lambda: {"format": FORMAT, "tokens": tokens()})["tokens"] if path else tokens()
 
         for name, conditions in self.plans.items():
             progress = tqdm(conditions, name, unit="condition", leave=False, disable=None if folder else True)
-            outcomes = list(
-                map(partial(Outcome.of, self.model.spec.tokenizer), conditions, shared_out(answer, progress))
-            )
+            answered = zip(conditions, shared_out(answer, progress), strict=True)
+            outcomes = [Outcome.of(self.model.spec.tokenizer, *pair) for pair in answered]
             for condition, labels, answers, *_ in outcomes:
                 for question, text, label in zip(condition.questions, answers, labels, strict=True):
                     asked = {"text": question.question, "target": question.label or None}
@@ -155,11 +149,11 @@ def _points(found: Row) -> list[Row]:
     """The rows to plot. A random order is the zero of `position`, and `direction` has a curve of all schemes first."""
     if "curve" not in found:
         return [row for row in found.get("rows", []) if row.get("nearest") != "random"]
-    return [point | {"schemes": "all schemes", "rate": "left"} for point in found["curve"]] + [
-        row
-        | {"schemes": f"{row['left']} | {row['right']}", "rate": "left_rate", "expected": row["switch"] / row["shots"]}
-        for row in found["rows"]
-    ]
+    points = [point | {"schemes": "all schemes", "rate": "left"} for point in found["curve"]]
+    for row in found["rows"]:
+        schemes, expected = f"{row['left']} | {row['right']}", row["switch"] / row["shots"]
+        points.append(row | {"schemes": schemes, "rate": "left_rate", "expected": expected})
+    return points
 
 
 def _plot(name: str, rows: list[Row]) -> Figure:
@@ -171,7 +165,8 @@ def _plot(name: str, rows: list[Row]) -> Figure:
     for panel in figure.axes:
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=xlabel == "shots"))
         if name == "flip":
-            panel.axvline(rows[-1]["shots"] / 2, color="grey", linewidth=1)
+            for own in grouped(rows, "{checkpoint}").values():  # under `fit`, each model flips at its own place
+                panel.axvline(own[-1]["shots"] / 2, color="grey", linewidth=1)
         elif name == "position":
             panel.axhline(0, color="black", linewidth=1)
         elif name == "direction":
@@ -191,8 +186,7 @@ def _caution(found: Row) -> str:
 def _headlines(found: Row) -> Iterator[Row]:
     for key in (key for key in HEADLINES if key in found):
         shots = "–".join(map(str, sorted({min(found["shots"]), max(found["shots"])})))
-        value = {"figure": key, "value": found[key], "value_ci": found.get(f"{key}_ci")}
-        yield value | {"shots": shots, "outside": found["outside"], "note": _caution(found)}
+        yield found | {"figure": key, "value": cell(found, key), "shots": shots, "note": _caution(found)}
     if "refused" in found:
         yield {"figure": "refused", "note": found["refused"]}
 

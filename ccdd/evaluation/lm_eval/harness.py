@@ -74,11 +74,6 @@ class HarnessModel(LM):
     def _encode(self, text: str) -> list[int]:
         return self.model.spec.tokenizer.encode(text) if self.model.chat is None else self.model.chat.encode(text)
 
-    def _fit(self, context: list[int], room: int) -> list[int]:
-        spare = max(self.model.spec.seq_len - room, 0)
-        self.cut += len(context) > spare
-        return context[max(len(context) - spare, 0) :]
-
     def _split(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """As lm-eval does: the whole is tokenized, and the context's last spaces go to the continuation.
 
@@ -98,18 +93,16 @@ class HarnessModel(LM):
         shared = sum(1 for _ in takewhile(bool, map(eq, before, whole)))
         return whole[:shared], whole[shared:]
 
-    def _parts(self, context: list[int], wanted: list[int]) -> list[Continuation]:
-        self.cut += bool(context) and len(context) + len(wanted) > self.model.spec.seq_len
-        return in_windows(self.model, context, wanted)
-
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
-        texts = [self._parts(*self._split(*request.args)) for request in requests]
+        pairs = [self._split(*request.args) for request in requests]
+        self.cut += sum(len(context + wanted) > self.model.spec.seq_len for context, wanted in pairs if context)
+        texts = [in_windows(self.model, *pair) for pair in pairs]
         greedy = iter(is_greedy(self.model, [part for text in texts for part in text], self.rows))
         nats = summed_nats(self.model, texts, self.draws, self.seed, self.rows)
         return [(-total, all(list(islice(greedy, len(text))))) for total, text in zip(nats, texts, strict=True)]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        texts = [self._parts([], self.model.spec.tokenizer.encode(request.args[0])) for request in requests]
+        texts = [in_windows(self.model, [], self.model.spec.tokenizer.encode(one.args[0])) for one in requests]
         return [-nats for nats in summed_nats(self.model, texts, self.draws, self.seed, self.rows)]
 
     def _canvas(self, context: str, wanted: int) -> Canvas:
@@ -118,10 +111,9 @@ class HarnessModel(LM):
         tokens = self._encode(context) + [spec.tokenizer.eos_id] * (spec.layout == "pairs")
         room = min(wanted, max(spec.seq_len - len(tokens), spec.seq_len // 2))
         if room < wanted:
-            self.model.warn(
-                f"{self.model.path} has a window of {spec.seq_len}, so answers get fewer than {wanted} tokens."
-            )
-        tokens = self._fit(tokens, room)
+            self.model.warn(f"{self.model.path} reads {spec.seq_len} tokens, so answers get fewer than {wanted}.")
+        self.cut += len(tokens) + room > spec.seq_len
+        tokens = tokens[max(len(tokens) + room - spec.seq_len, 0) :]
         opening = Canvas(tokens, [Given(0, len(tokens), "")], None if self.model.chat is None else 0)
         return self.model.with_room(opening, room)
 

@@ -35,18 +35,6 @@ def _import_hugging_face_evaluate() -> None:
         sys.path[:] = before
 
 
-def _task_manager(names: list[str], folder: str | None) -> Any:
-    from lm_eval.tasks import TaskManager
-
-    folder = folder and str(Path(folder).expanduser())
-    manager = TaskManager(include_path=folder, include_defaults=False) if folder else None
-    if manager is None or set(names) - set(manager.all_tasks):  # indexing lm-eval's own takes a while
-        manager = TaskManager(include_path=folder)
-    for name in names:
-        require(name in manager.all_tasks, f"lm-eval has no task {name!r}. task.include_path=FOLDER adds your own.")
-    return manager
-
-
 @patch.dict(os.environ, LOCAL_RANK="0")  # lm-eval returns its results only there, and every process needs them
 def _measure(job: Job, model: Model, settings: LmEvalSettings, names: list[str], manager: Any) -> Run:
     from lm_eval import simple_evaluate
@@ -93,8 +81,15 @@ def evaluate(job: Job, settings: LmEvalSettings) -> list[Run]:
     _import_hugging_face_evaluate()
     if settings.run_code:
         os.environ["HF_ALLOW_CODE_EVAL"] = "1"  # the same consent, as the code metric asks for it
-    names = axis(settings.tasks, "task.tasks")
-    manager, rows = _task_manager(names, settings.include_path), []
+    from lm_eval.tasks import TaskManager
+
+    names, rows = axis(settings.tasks, "task.tasks"), []
+    folder = settings.include_path and str(Path(settings.include_path).expanduser())
+    manager = TaskManager(include_path=folder, include_defaults=not folder)
+    if folder and set(names) - set(manager.all_tasks):  # indexing lm-eval's own takes a while
+        manager = TaskManager(include_path=folder)
+    for name in names:
+        require(name in manager.all_tasks, f"lm-eval has no task {name!r}. task.include_path=FOLDER adds your own.")
     runs = [entry | _measure(job, model, settings, names, manager) for model, entry in job.models()]
     for run in runs:
         for task, figures in run["tasks"].items():

@@ -1,6 +1,5 @@
 """Probes of the confidence signals, alone and with hidden states, and what the states add."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,8 +63,7 @@ def _inner_losses(signals: np.ndarray, pooled: np.ndarray, folds: Folds, priors:
     return losses / INNER
 
 
-@dataclass(frozen=True)
-class Readings:
+class Readings(NamedTuple):
     """The two streams of a study. A step's probe sees the signals of every watched step up to its own."""
 
     signals: np.ndarray  # [steps, 1, 1, examples, width]
@@ -77,8 +75,7 @@ class Readings:
         return _side_by_side(self.signals[: place + 1, 0, 0]), states
 
 
-@dataclass(frozen=True)
-class StepProbes:
+class StepProbes(NamedTuple):
     """For each step and outer fold, a probe that was chosen and fitted without that fold."""
 
     choices: list[list[Choice]]  # [steps][OUTER]
@@ -120,8 +117,9 @@ def fit_both(readings: Readings, folds: Folds, prober: Prober) -> tuple[StepProb
     for place, fold in np.ndindex(steps, OUTER):
         options = found[place, :, fold]
         layer, prior = divmod(int(options.argmin()), len(STATE_PRIORS))
-        signal_prior = alone[place][fold].signal_prior
-        combined[place].append(Choice(float(options.min()), signal_prior, layer, STATE_PRIORS[prior]))
+        combined[place].append(
+            Choice(float(options.min()), alone[place][fold].signal_prior, layer, STATE_PRIORS[prior])
+        )
     return StepProbes.fit(readings, folds, alone), StepProbes.fit(readings, folds, combined)
 
 

@@ -34,9 +34,6 @@ PAPER_STEPS, PAPER_TOTAL = (0, 1, 4, 16, 32, 64), 128  # and the last
 LATENT = "latent"  # a stream of two "layers": z_t, and the network's estimate of z_0
 CONFIDENCE = "confidence"  # a stream of one layer: the masks' entropy and largest probability
 
-# (the place of the step among those watched, the samples' indices [n], stream → [n, layers, regions, width])
-Sink = Callable[[int, Tensor, dict[str, Tensor]], None]
-
 
 @dataclass(frozen=True)
 class Generation:
@@ -117,8 +114,8 @@ class Capture(Observer):
     One that finishes before a watched step is read in its last pass.
     """
 
-    def __init__(self, model: Model, generation: Generation, sink: Sink) -> None:
-        self.model, self.steps, self.generation, self.sink = model, generation.steps, generation, sink
+    def __init__(self, model: Model, generation: Generation, kept: "Features") -> None:
+        self.model, self.steps, self.generation, self.kept = model, generation.steps, generation, kept
         self.layers = range(model.spec.architecture.depth + 1)
 
     def begin(self, index: Tensor, free: Tensor) -> None:
@@ -147,10 +144,7 @@ class Capture(Observer):
         streams = {name: [states[layer] for layer in self.layers] for name, states in (output.states or {}).items()}
         if network.latents is not None and output.latents is not None:
             streams[LATENT] = [network.latents, output.latents]
-        features = {
-            name: torch.stack([pooled(members, state[chosen]) for state in states], 1)
-            for name, states in streams.items()
-        }
+        features = {name: torch.stack([pooled(members, one[chosen]) for one in streams[name]], 1) for name in streams}
         if self.generation.combined:
             signals, least_sure = read_confidence(self.model, step, chosen, free)
             layers = [pool_states(state[chosen], free, least_sure) for state in streams["tokens"]]
@@ -169,7 +163,7 @@ class Capture(Observer):
         features = self._features(step, step.network, chosen) if len(chosen) else {}
         for place in due.any(0).nonzero()[:, 0].tolist():
             part = due[chosen, place]
-            self.sink(place, self.index[rows[chosen[part]]], {name: values[part] for name, values in features.items()})
+            self.kept.store(place, self.index[rows[chosen[part]]], {name: own[part] for name, own in features.items()})
 
 
 @torch.no_grad()
@@ -208,18 +202,11 @@ class Features:
         return np.lib.format.open_memmap(path, "w+", np.float32, shape)
 
     def store(self, place: int, index: Tensor, features: dict[str, Tensor]) -> None:
+        """`features` are [n, layers, regions, width], for the samples `index` [n] at one of the watched steps."""
         for name, values in features.items():
             if name not in self.streams:
                 self.streams[name] = self._make(name, *values.shape[1:])
             self.streams[name][place][:, :, index.cpu().numpy()] = values.permute(1, 2, 0, 3).cpu().numpy()
-
-    def save(self) -> None:
-        """The answers go last, so those in their file have whole features."""
-        if self.folder is not None:
-            for array in self.streams.values():
-                array.flush()  # type: ignore[attr-defined]
-            stored = {"format": FORMAT, "steps": self.steps, "streams": list(self.streams), "answers": self.answers}
-            write_text(self.folder / "answers.json", json.dumps(stored))
 
 
 def collect(
@@ -232,7 +219,7 @@ def collect(
 ) -> Features:
     """The caller holds the lock of any `folder`. A causal model gives only its states at the prompt's last token."""
     kept, causal = Features(folder, generation.steps, len(canvases)), model.spec.method.causal
-    observers = [] if causal else [Capture(model, generation, kept.store)]
+    observers = [] if causal else [Capture(model, generation, kept)]
     firsts = range(len(kept.answers), len(canvases), size := -(-CHUNK // batch_size) * batch_size)
     for first in tqdm(firsts, "Generating", unit="chunk", leave=False, disable=None if folder else True):
         chunk = canvases[first : first + size]
@@ -242,5 +229,9 @@ def collect(
             states = last_prompt_states(model, [sample.tokens[: sample.canvas.given_end] for sample in batch])
             kept.store(0, states.new_tensor([sample.index for sample in batch]).long(), {"tokens": states})
         kept.answers += map(read, samples)
-        kept.save()
+        if folder is not None:  # the answers go last, so those in their file have whole features
+            for array in kept.streams.values():
+                array.flush()  # type: ignore[attr-defined]
+            stored = {"format": FORMAT, "steps": kept.steps, "streams": list(kept.streams), "answers": kept.answers}
+            write_text(folder / "answers.json", json.dumps(stored))
     return kept

@@ -1,15 +1,25 @@
-"""Reads the answer out of a model's reply. We find the words that state it, and math-verify reads their mathematics.
+"""Reads the answer out of a model's reply, and runs it if it is code. A reply that cannot be read is wrong.
 
-A reply that cannot be read is wrong.
+We find the words that state an answer, and math-verify reads their mathematics.
 """
 
 import json
 import logging
+import os
 import re
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
 import unicodedata
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
+
+from ccdd.common.errors import require
 
 VERSION = 4  # recorded in results; raise it whenever a reply would get another grade
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
@@ -59,6 +69,24 @@ _NO_NOUN = (
     "|here|in|on|by|from|not|rather than|instead|though|although|while|whereas|therefore|thus|if|when|after|according"
     "|considering|again|too|then"
 )
+
+SECONDS = 15  # of CPU time, so that a busy machine changes no verdict. Waiting is given three times as long
+MEMORY_BYTES = 2**30
+OUTPUT_BYTES = 2**20  # for what it prints, and for each file that it writes
+
+# Success is a secret written after the last test, so that code which exits early does not pass.
+RUNNER = """
+import os, resource, sys
+def main():
+    seconds, memory, output, report = map(int, sys.argv[1:])
+    limits = {"CPU": seconds, "AS": memory, "FSIZE": output, "CORE": 0, "NPROC": 0}
+    for name, limit in limits.items():
+        resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
+    secret, _, program = sys.stdin.buffer.read().partition(b"\\n")
+    exec(compile(program, "answer.py", "exec", optimize=0), {"__name__": "answer"})
+    os.write(report, secret)
+main()
+"""
 
 
 def _normalized(text: str) -> str:
@@ -211,3 +239,34 @@ def json_structure(value: Any) -> Any:
     if isinstance(value, list):
         return [json_structure(part) for part in value]
     return float if type(value) is int else type(value)
+
+
+def passes(program: str, seconds: int = SECONDS) -> bool:
+    """Whether the program runs to its end within the limits, which contain accidents and not malice."""
+    require(sys.platform == "linux", "Generated code is run only on Linux, where its memory can be limited.")
+    secret = secrets.token_hex(16).encode()
+    with (
+        tempfile.TemporaryDirectory(prefix="ccdd-code-", ignore_cleanup_errors=True) as scratch,
+        tempfile.TemporaryFile() as report,
+        Path(scratch, ".output").open("wb") as output,
+    ):
+        limits = (seconds, MEMORY_BYTES, OUTPUT_BYTES, report.fileno())
+        process = subprocess.Popen(
+            [sys.executable, "-I", "-B", "-c", RUNNER, *map(str, limits)],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=scratch,
+            env={"HOME": scratch, "TMPDIR": scratch, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            pass_fds=[report.fileno()],
+            start_new_session=True,
+        )
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(secret + b"\n" + program.encode(errors="replace"), 3 * seconds)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # and whatever it started
+            process.wait()
+        report.seek(0)
+        return process.returncode == 0 and report.read() == secret

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,8 +26,8 @@ from ccdd.evaluation.probing import features
 from ccdd.evaluation.probing.combined import StepProbes
 from ccdd.evaluation.probing.features import SIGNAL_COUNT, Generation
 from ccdd.evaluation.probing.probes import Grid
-from ccdd.evaluation.probing.problems import TABULAR, Item, ProblemSet, Puzzles, UserFile
-from ccdd.evaluation.puzzles.solving import FewShotExamples, puzzle_canvas
+from ccdd.evaluation.probing.problems import TABULAR, Item, ProblemSet, UserFile
+from ccdd.evaluation.puzzles import FewShotExamples, puzzle_canvas
 from ccdd.models.generate import Observer, Sample
 from ccdd.models.model import Model
 from ccdd.puzzles.base import Problem
@@ -78,8 +78,6 @@ class PromptForm:
 
 @dataclass(frozen=True)
 class SavedProbe:
-    FORMAT: ClassVar[int]
-
     model: str  # a hash of the weights that it reads
     sampler: Sampler
     form: PromptForm
@@ -87,7 +85,7 @@ class SavedProbe:
     max_lost: float  # the share of right answers that the threshold is calibrated to lose, at most
 
     def write(self, path: Path) -> None:
-        write_text(path, json.dumps({"format": self.FORMAT, **asdict(self)}) + "\n")
+        write_text(path, json.dumps({"format": 1 if isinstance(self, PaperProbe) else 2, **asdict(self)}) + "\n")
 
     @staticmethod
     def read(location: str) -> "Probe":
@@ -96,27 +94,22 @@ class SavedProbe:
         require(path.is_file(), f"There is no probe at {path}. {fix}")
         try:
             values = json.loads(path.read_bytes())
-            version = values.pop("format")
-            probe = validated(FORMATS[version], values) if version in FORMATS else None
+            version, kinds = values.pop("format"), dict[int, type[Probe]]({1: PaperProbe, 2: CombinedProbe})
+            if version in kinds:
+                return validated(kinds[version], values)
         except (ValueError, KeyError, TypeError, AttributeError, UserError) as error:
             raise UserError(f"{path} is damaged, or is not a probe. {fix}\n{first_line(error)}") from error
-        if probe is None:
-            raise UserError(f"{path} has format {version}, and this release reads formats 1 and 2. Upgrade ccdd.")
-        return probe
+        raise UserError(f"{path} has format {version}, and this release reads formats 1 and 2. Upgrade ccdd.")
 
 
 @dataclass(frozen=True)
 class PaperProbe(SavedProbe):
-    FORMAT = 1
-
     regions: int
     probes: list[StepProbe]
 
 
 @dataclass(frozen=True)
 class CombinedProbe(SavedProbe):
-    FORMAT = 2
-
     probes: list[CombinedStepProbe]
 
     def __post_init__(self) -> None:
@@ -128,7 +121,6 @@ class CombinedProbe(SavedProbe):
 
 
 Probe = PaperProbe | CombinedProbe
-FORMATS: dict[int, type[Probe]] = {kind.FORMAT: kind for kind in (PaperProbe, CombinedProbe)}
 
 
 def calibrated_threshold(lowest: np.ndarray, max_lost: float) -> float:
@@ -184,15 +176,13 @@ class ChunkedDenoiser:
             }
             parts.append(self.model(inputs._replace(**part, cache=None)))
 
-        def joined(pieces: list[Tensor]) -> Tensor:
-            return torch.cat([F.pad(piece, (0, 0, 0, tokens.shape[1] - piece.shape[1])) for piece in pieces])
+        def joined(pieces: list[Any]) -> Any:
+            padded = (F.pad(piece, (0, 0, 0, tokens.shape[1] - piece.shape[1])) for piece in pieces)
+            return None if pieces[0] is None else torch.cat(list(padded))
 
-        predicted = [part.latents for part in parts if part.latents is not None]
-        memory = [part.memory for part in parts if part.memory is not None]
+        hidden, latents, memory = (joined([getattr(p, key) for p in parts]) for key in ("hidden", "latents", "memory"))
         states = {layer: joined([(part.states or {})["tokens"][layer] for part in parts]) for layer in layers}
-        hidden = joined([part.hidden for part in parts])
-        latents = joined(predicted) if predicted else None
-        return Denoised(hidden, latents, {"tokens": states}, memory=joined(memory) if memory else None)
+        return Denoised(hidden, latents, {"tokens": states}, memory=memory)
 
 
 class EarlyExit(Observer):
@@ -250,14 +240,6 @@ class EarlyExit(Observer):
         return hopeless & ~finished
 
 
-def prompt_form(problems: ProblemSet, name: str, model: Model) -> PromptForm:
-    benchmark, chat = problems.benchmark, model.chat is not None
-    if isinstance(benchmark, Puzzles) and model.spec.needs_examples:
-        instruction, shots, room = benchmark.few_shot
-        return PromptForm(name, chat, problems.new_tokens or room, instruction, list(shots))
-    return PromptForm(name, chat, problems.new_tokens, benchmark.instruction, [])
-
-
 def canvases_for(model: Model, probe: SavedProbe, questions: Sequence[str]) -> list[Canvas]:
     """Each question, in the form that the probe was calibrated on."""
     form = probe.form
@@ -273,17 +255,11 @@ def pooled_sampling(model: Model, sampler: Sampler, seed: int, batch_size: int) 
     """`Model.sample` with these settings, over pools. The network still meets `batch_size` samples at a time."""
     rows = batch_size * (2 if model.spec.is_joint and sampler.guidance not in (0, 1) else 1)
     batched = Model(model.path, ChunkedDenoiser(model.denoiser, rows), model.spec, model.device, model.bf16)
-    return partial(batched.sample, sampler=sampler, seed=seed, batch_size=POOL * batch_size)
+    return partial(batched.sample, sampler=sampler, seed=seed, batch_size=POOL * batch_size, progress=True)
 
 
 def sample_selectively(
-    model: Model,
-    probe: Probe,
-    canvases: Sequence[Canvas],
-    seed: int,
-    batch_size: int,
-    recorded: int = 0,
-    progress: bool = False,
+    model: Model, probe: Probe, canvases: Sequence[Canvas], seed: int, batch_size: int, recorded: int = 0
 ) -> list[Sample]:
     """With the probe's own sampler. A sample that is not given up is the one that plain sampling writes."""
     require(
@@ -297,7 +273,7 @@ def sample_selectively(
     if probe.threshold == 0:
         model.warn("The probe was calibrated on too few right answers to give up any sample.")
     sample = pooled_sampling(model, probe.sampler, seed, batch_size)
-    return sample(canvases, recorded=recorded, progress=progress, observers=[EarlyExit(probe, model)])
+    return sample(canvases, recorded=recorded, observers=[EarlyExit(probe, model)])
 
 
 def try_exits(model: Model, probes: dict[str, Probe], problems: ProblemSet, repeats: int, seed: int, rows: int) -> dict:
@@ -328,9 +304,6 @@ def try_exits(model: Model, probes: dict[str, Probe], problems: ProblemSet, repe
         base = found["plain"]
         way["passes_saved"] = 1 - way["passes"] / base["passes"]
         way["correct_lost"] = 1 - way["correct"] / base["correct"] if base["correct"] else None
-    headline = {
-        f"{key}_{label}": found[name][key]
-        for label, name in (("plain", "plain"), ("live", first))
-        for key in ("seconds", "passes", "correct")
-    }
+    pair = {"plain": found["plain"], "live": found[first]}
+    headline = {f"{key}_{label}": way[key] for label, way in pair.items() for key in ("seconds", "passes", "correct")}
     return {"problems": len(canvases), "stopped": found[first]["stopped"], **headline, "ways": found}

@@ -1,14 +1,21 @@
-"""Linear probes and their cross-validation: scaling, PCA and logistic regression, all fitted on the training fold."""
+"""Linear probes and their cross-validation, what else could explain their AUC, and the exit that they would drive.
+
+A probe is scaling, PCA and logistic regression, all fitted on the training fold.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import sklearn
 from joblib import Parallel, delayed
+from scipy.special import expit
 from scipy.stats import rankdata, sem
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
@@ -18,13 +25,16 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from tqdm.auto import tqdm
 
-from ccdd.evaluation.quality import student
+from ccdd.evaluation.quality import entries, student
 
 Cells = Sequence[np.ndarray]
 OUTER, INNER, SPLIT_SEED = 5, 3, 42
 LEAST = OUTER * INNER  # examples of each class, so that every inner part of every fold has both
 # The folds share training data, so their spread understates the error (Nadeau and Bengio, 2003).
 SHARED_TRAINING = (1 + OUTER / (OUTER - 1)) ** 0.5
+_classifier = partial(LogisticRegression, C=1.0, solver="lbfgs", max_iter=1000)
+BINS = 10
+Figures = dict[str, Any]
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:
@@ -60,22 +70,12 @@ class Folds:
                 inner[part[piece]] = number
         return cls(labels, outer, inner)
 
-    def shuffled(self, random: np.random.Generator) -> np.ndarray:
-        """Permuted within each part. The folds stay stratified, so the control can share their scaling and PCA."""
-        result, parts = self.labels.copy(), self.outer * INNER + self.inner
-        for part in np.unique(parts):
-            result[parts == part] = random.permutation(self.labels[parts == part])
-        return result
-
 
 @contextmanager
 def unchecked() -> Iterator[None]:
     """A constant feature, such as the embedding of a mask, is no fault: its probe scores 0.5."""
-    with (
-        warnings.catch_warnings(),
-        np.errstate(all="ignore"),
-        sklearn.config_context(assume_finite=True, skip_parameter_validation=True),
-    ):
+    unvalidated = sklearn.config_context(assume_finite=True, skip_parameter_validation=True)
+    with warnings.catch_warnings(), np.errstate(all="ignore"), unvalidated:
         warnings.simplefilter("ignore", ConvergenceWarning)
         yield
 
@@ -85,16 +85,12 @@ def _reducer(features: np.ndarray, components: int) -> Pipeline:
     return make_pipeline(StandardScaler(), PCA(count, random_state=SPLIT_SEED)).fit(features)
 
 
-def _classifier(reduced: np.ndarray, labels: np.ndarray) -> LogisticRegression:
-    return LogisticRegression(C=1.0, solver="lbfgs", max_iter=1000).fit(reduced, labels)
-
-
 def fit_linear(features: np.ndarray, labels: np.ndarray, components: int) -> tuple[np.ndarray, float]:
     """A whole probe as one affine map: its log-odds are features · weights + bias."""
     features = np.asarray(features, np.float64)
     with unchecked():
         reducer = _reducer(features, components)
-        classifier = _classifier(reducer.transform(features), labels)
+        classifier = _classifier().fit(reducer.transform(features), labels)
     scaler, pca = reducer
     direction = pca.components_.T @ classifier.coef_[0]
     weights = direction / scaler.scale_
@@ -131,7 +127,7 @@ def _score_cell(
         reducer = _reducer(features[train], components)
         known, unknown = reducer.transform(features[train]), reducer.transform(features[test])
         # Rounded, so that equal features tie, whatever order their sums were taken in.
-        scores = [_classifier(known, labels[train]).decision_function(unknown).round(9) for labels in sets]
+        scores = [_classifier().fit(known, labels[train]).decision_function(unknown).round(9) for labels in sets]
         return [auc(labels[test], values) for labels, values in zip(sets, scores, strict=True)], scores[0]
 
     with unchecked():
@@ -179,8 +175,11 @@ class Grid:
 
     @classmethod
     def fit(cls, stream: np.ndarray, labels: np.ndarray, prober: Prober, shuffles: int, seed: int) -> "Grid":
+        """Labels are shuffled within each part. The folds stay stratified, so the control shares their PCA."""
         folds, random = Folds.stratified(labels), np.random.default_rng(abs(seed))
-        shuffled = [folds.shuffled(random) for _ in range(shuffles)]
+        shuffled, parts = [labels.copy() for _ in range(shuffles)], folds.outer * INNER + folds.inner
+        for own, part in product(shuffled, np.unique(parts)):
+            own[parts == part] = random.permutation(labels[parts == part])
         return cls(stream, folds, prober, prober.score(cells_of(stream), folds, shuffled=shuffled))
 
     def at(self, place: int) -> Scores:
@@ -199,10 +198,8 @@ class Grid:
 
     def _figures(self, scores: Scores) -> dict[str, Any]:
         nested, controls = scores.nested(), range(1, scores.outer.shape[1])
-        mean, interval = student(float(nested.mean()), sem(nested) * SHARED_TRAINING, OUTER)
-        return {
-            "auc_nested": mean,
-            "auc_nested_ci": np.clip(interval or np.nan, 0, 1).tolist(),
+        auc_nested = student(float(nested.mean()), sem(nested) * SHARED_TRAINING, OUTER).within(0.0, 1.0)
+        return entries(auc_nested=auc_nested) | {
             "auc_shuffled": float(np.mean([scores.nested(i).mean() for i in controls])) if controls else None,
             "auc_best": float(scores.mean_auc().max()),
             "auc_shuffled_best": float(np.mean([scores.mean_auc(i).max() for i in controls])) if controls else None,
@@ -217,3 +214,100 @@ class Grid:
             by_step[str(step)] = self._figures(scores) | where | {"fold_std": float(scores.outer[best, 0].std())}
         auc = self.scores.mean_auc().reshape(self.stream.shape[:3]).tolist()
         return self._figures(self.scores) | {"by_step": by_step, "auc": auc}
+
+
+def matched_subsample(values: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+    """The indices of a subsample that has as many right answers as wrong ones in each of ten quantile bins."""
+    edges = np.unique(np.quantile(values, np.linspace(0, 1, BINS + 1)[1:-1], method="lower"))
+    bins, random, kept = np.searchsorted(edges, values), np.random.default_rng(abs(seed)), []
+    for number in np.unique(bins):
+        sides = [np.flatnonzero((bins == number) & (labels == side)) for side in (True, False)]
+        kept += [random.permutation(side)[: min(map(len, sides))] for side in sides]
+    return np.sort(np.concatenate(kept))
+
+
+def figures(scores: Scores) -> Figures:
+    """A control's nested AUC, and the paper's best cell beside it."""
+    nested, best = float(scores.nested().mean()), float(scores.mean_auc().max())
+    return {"auc": nested, "auc_best": best, "examples": scores.log_odds.shape[1]}
+
+
+def probe_figures(cells: Cells, labels: np.ndarray, prober: Prober, rows: Any = slice(None), **names: Any) -> Figures:
+    if reason := shortage(labels[rows], **names):
+        return {"auc": None, "auc_best": None, "examples": len(labels[rows]), "skipped": reason}
+    return figures(prober.score(cells, Folds.stratified(labels[rows]), itemgetter(rows)))
+
+
+def _grouped(groups: int, regions: np.ndarray) -> np.ndarray:
+    """[regions, examples, width] → [examples, groups × width]: neighbours averaged, and the groups side by side."""
+    return np.concatenate(regions.reshape(groups, -1, *regions.shape[1:]).mean(1), axis=1)
+
+
+def region_ablation(grid: Grid) -> dict[str, Figures]:
+    cells = [grid.stream[cell] for cell in np.ndindex(grid.stream.shape[:2])]
+    counts = [count for count in (1, 2, 4) if count <= grid.stream.shape[2]]
+    return {f"regions_{n}": figures(grid.prober.score(cells, grid.folds, partial(_grouped, n))) for n in counts}
+
+
+def confidence_baselines(confidence: np.ndarray, folds: Folds, prober: Prober) -> dict[str, Scores]:
+    """From [steps, 1, regions + 1, examples, 2], with a cell for each step.
+
+    A raw signal keeps its own AUC, and is turned into a probability by a logistic regression on it alone.
+    """
+    steps, parts = confidence[:, 0], [folds.outer == fold for fold in range(OUTER)]
+    baselines = {"entropy_regression": prober.score([np.concatenate(step[:-1], axis=1) for step in steps], folds)}
+    for name, signal in (("entropy", -steps[:, -1, :, 0]), ("max_probability", steps[:, -1, :, 1])):
+        baselines[name] = prober.score(list(signal[..., None]), folds)
+        baselines[name].outer[:, 0] = [[auc(folds.labels[part], values[part]) for part in parts] for values in signal]
+    return baselines
+
+
+def text_controls(grid: Grid, surfaces: Sequence[Figures], prompt_lengths: np.ndarray, seed: int) -> dict[str, Figures]:
+    def surface(prefix: str) -> list[np.ndarray]:
+        return [np.array([[value for key, value in row.items() if key.startswith(prefix)] for row in surfaces], float)]
+
+    cells, labels, prober = cells_of(grid.stream), grid.folds.labels, grid.prober
+    lengths = surface("characters")[0][:, 0]
+    is_long, sides = lengths > np.median(lengths), ("above the median length", "not")
+    controls = {
+        "output_length": probe_figures(cells, is_long, prober, names=sides),
+        "length_matched": probe_figures(cells, labels, prober, matched_subsample(lengths, labels, seed)),
+        "prompt_length_matched": probe_figures(cells, labels, prober, matched_subsample(prompt_lengths, labels, seed)),
+        "shallow": probe_figures(surface(""), labels, prober),
+    }
+    if surface("letter")[0].size:
+        controls["letter"] = probe_figures(surface("letter"), labels, prober)
+    return controls
+
+
+def simulate(log_odds: np.ndarray, labels: np.ndarray, steps: Sequence[int], total: int, threshold: float) -> Figures:
+    """`log_odds` is [steps, examples]. A sample that stops at step k saves 1 − (k + 1) / total of its steps."""
+    chances, savings = expit(log_odds), 1 - (np.asarray(steps) + 1) / total
+    confident = np.maximum(chances, 1 - chances) > threshold
+    hopeless = confident & (chances < 0.5)
+
+    def saved(exits: np.ndarray) -> float:
+        return float(np.where(exits.any(0), savings[exits.argmax(0)], 0).mean())
+
+    deciding = np.where(confident.any(0), confident.argmax(0), len(steps) - 1)
+    skipped = hopeless[savings > 0].any(0)  # after the last step there is nothing left to skip
+    return {
+        "saved_on_failures": saved(hopeless),
+        "saved_on_any_exit": saved(confident),
+        "skipped": float(skipped.mean()),
+        "correct_lost": float(skipped[labels].mean()),
+        "accuracy": float(((chances[deciding, np.arange(len(labels))] >= 0.5) == labels).mean()),
+    }
+
+
+def best_of_seeds(log_odds: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """Both are [seeds, examples]. Each problem keeps the seed that the probe likes best."""
+    picked = labels[log_odds.argmax(0), np.arange(labels.shape[1])]
+    gains = picked - labels.mean(0)
+    return {
+        "seeds": len(labels),
+        "accuracy_picked": float(picked.mean()),
+        "accuracy_mean": float(labels.mean()),
+        "accuracy_oracle": float(labels.any(0).mean()),
+        "gain_stderr": float(gains.std(ddof=1) / np.sqrt(len(gains))),
+    }

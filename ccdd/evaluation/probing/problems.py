@@ -19,11 +19,12 @@ import numpy as np
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.data.messages import Message
 from ccdd.data.sources.columns import Row
+from ccdd.data.sources.errors import located
 from ccdd.data.sources.files import TableOptions
 from ccdd.data.sources.reader import file_rows, hub_rows
-from ccdd.evaluation.probing import graders, sandbox
+from ccdd.evaluation.probing import graders
 from ccdd.evaluation.probing.features import Generation, scaled_steps
-from ccdd.evaluation.puzzles.solving import FewShotExamples, puzzle_answer, puzzle_canvas
+from ccdd.evaluation.puzzles import FewShotExamples, puzzle_answer, puzzle_canvas
 from ccdd.evaluation.settings import Match, ProbeOptions, ProbingSettings
 from ccdd.models.generate import Sample
 from ccdd.models.model import Model
@@ -176,7 +177,7 @@ class MBPP(Tabular):
 
     def grade(self, item: Item, answer: str) -> bool:
         program = [*item.reference["imports"], graders.code_in(answer), *item.reference["tests"]]
-        return sandbox.passes("\n".join(program))
+        return graders.passes("\n".join(program))
 
     def readable(self, item: Item, answer: str) -> bool:
         try:
@@ -271,8 +272,7 @@ class Puzzles(Benchmark):
         return self.source.rules.their_grade(item.question, answer, item.reference) if item.reference else None
 
 
-@dataclass(frozen=True)
-class ProblemSet:
+class ProblemSet(NamedTuple):
     benchmark: Benchmark
     items: list[Item]
     new_tokens: int | None
@@ -299,10 +299,8 @@ class ProblemSet:
     def canvases(self, model: Model, regions: int = 1) -> list[Canvas]:
         canvases = []
         for number, item in enumerate(self.items, 1):
-            try:
+            with located(f"Problem {number} does not fit"):
                 canvases.append(self.benchmark.canvas(model, item, self.new_tokens))
-            except UserError as error:
-                raise UserError(f"Problem {number} does not fit. {error}") from error
         room = min(canvas.tokens.count(model.spec.tokenizer.mask_id) for canvas in canvases)
         require(room >= regions, f"An answer has only {room} tokens, too few for {regions} regions. Lower `regions`.")
         return canvases

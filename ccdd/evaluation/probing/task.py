@@ -15,14 +15,13 @@ from ccdd.common.registry import register
 from ccdd.common.storage import fingerprint
 from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import draw, panels, plain, save
-from ccdd.evaluation.probing import combined, controls, graders
+from ccdd.evaluation.probing import combined, graders, probes
 from ccdd.evaluation.probing.combined import Readings, StepProbes
-from ccdd.evaluation.probing.controls import best_of_seeds, simulate
 from ccdd.evaluation.probing.features import CONFIDENCE, FORMAT, POOLED, SIGNALS, Features, Generation, collect
-from ccdd.evaluation.probing.live import Probe, calibrate_combined, fit_saved, prompt_form, try_exits
+from ccdd.evaluation.probing.live import Probe, PromptForm, calibrate_combined, fit_saved, try_exits
 from ccdd.evaluation.probing.probes import OUTER, Grid, Prober, cells_of, shortage
-from ccdd.evaluation.probing.problems import ProblemSet, plan_generation
-from ccdd.evaluation.puzzles.task import puzzle_source, unseen
+from ccdd.evaluation.probing.problems import ProblemSet, Puzzles, plan_generation
+from ccdd.evaluation.puzzles import puzzle_source, unseen
 from ccdd.evaluation.settings import ProbeTaskSettings
 from ccdd.evaluation.tables import Table, print_table, tabulate, write_page
 from ccdd.formats.checkpoint import locate
@@ -108,21 +107,20 @@ class _Study:
 
     def _selective(self, log_odds: np.ndarray) -> dict[str, Any]:
         timeline = (self.labels, self.generation.steps, self.generation.sampler.steps)
-        return {str(threshold): simulate(log_odds, *timeline, threshold) for threshold in self.settings.thresholds}
+        return {
+            str(threshold): probes.simulate(log_odds, *timeline, threshold) for threshold in self.settings.thresholds
+        }
 
     def _controls(self, grid: Grid) -> Run:
-        problem_set = self.problem_set
-        surfaces = list(map(problem_set.benchmark.surface, problem_set.items, self.features.answers))
-        lengths = np.array([canvas.given_end for canvas in problem_set.canvases(self.model)])
-        found = controls.text_controls(grid, surfaces, lengths, self.job.seed)
-        baselines = controls.confidence_baselines(self.features.streams[CONFIDENCE], grid.folds, grid.prober)
+        surfaces = list(map(self.problem_set.benchmark.surface, self.problem_set.items, self.features.answers))
+        lengths = np.array([canvas.given_end for canvas in self.problem_set.canvases(self.model)])
+        found = probes.text_controls(grid, surfaces, lengths, self.job.seed)
+        baselines = probes.confidence_baselines(self.features.streams[CONFIDENCE], grid.folds, grid.prober)
         for name, scores in baselines.items():
             by_step = dict(zip(map(str, self.generation.steps), scores.mean_auc().tolist(), strict=True))
-            found[name] = controls.figures(scores) | {"by_step": by_step}
-        return {
-            "controls": found | controls.region_ablation(grid),
-            "selective_baselines": {name: self._selective(scores.log_odds) for name, scores in baselines.items()},
-        }
+            found[name] = probes.figures(scores) | {"by_step": by_step}
+        selective = {name: self._selective(scores.log_odds) for name, scores in baselines.items()}
+        return {"controls": found | probes.region_ablation(grid), "selective_baselines": selective}
 
     def _best_of(self, grid: Grid) -> dict[str, Any]:
         """At the second captured step, with probes that have not seen the problem under any seed."""
@@ -141,26 +139,26 @@ class _Study:
         for fold in range(OUTER):
             held, (cell, weights, bias) = grid.folds.outer == fold, grid.probe(place, fold)
             log_odds[:, held] = [stream[cell][held] @ weights + bias for stream in streams]
-        return {"step": generation.steps[place], **best_of_seeds(log_odds, np.stack(labels))}
+        return {"step": generation.steps[place], **probes.best_of_seeds(log_odds, np.stack(labels))}
 
     def _exits(self, grid: Grid, fitted: dict[str, StepProbes], stem: str) -> Run:
         """The first probe is the one that `sample.py` finds in the folder."""
-        settings, model = self.settings, self.model
-        form = prompt_form(self.problem_set, settings.benchmark_name, model)
+        settings, model, job, benchmark = self.settings, self.model, self.job, self.problem_set.benchmark
+        form = PromptForm(settings.benchmark_name, bool(model.chat), settings.new_tokens, benchmark.instruction, [])
+        if isinstance(benchmark, Puzzles) and model.spec.needs_examples:
+            instruction, shots, room = benchmark.few_shot
+            form = replace(form, new_tokens=settings.new_tokens or room, instruction=instruction, shots=list(shots))
         paper = fit_saved(grid, self.generation, settings.max_lost, model.weights_key, form)
         if paper is None or model.spec.method.exact:
             return {}
-        probes: dict[str, Probe] = {name: calibrate_combined(steps, paper) for name, steps in fitted.items()}
-        probes["paper"] = paper
-        files: Run = {}
-        for name, probe in probes.items():
-            probe.write(path := self.job.new_file(f"{stem}-{name}.json" if files else f"{stem}.json"))
+        exits: dict[str, Probe] = {name: calibrate_combined(steps, paper) for name, steps in fitted.items()}
+        exits["paper"], files = paper, Run()
+        for name, probe in exits.items():
+            probe.write(path := job.new_file(f"{stem}-{name}.json" if files else f"{stem}.json"))
             files[name] = {"file": str(path), "threshold": probe.threshold, "max_lost": probe.max_lost}
         found: Run = {"probe": next(iter(files.values())), "probes": files}
         if self.timing_set.items:
-            found["live"] = try_exits(
-                model, probes, self.timing_set, settings.repeats, self.job.seed, self.job.batch_size
-            )
+            found["live"] = try_exits(model, exits, self.timing_set, settings.repeats, job.seed, job.batch_size)
         return found
 
     def run(self, probe_stem: str) -> Run:
@@ -200,20 +198,6 @@ def _ar_model(job: Job, name: str) -> Model:
     model = open_model(locate(name), job.loading, job.chat)
     require(model.spec.method.causal, f"task.ar={name} is not a causal model.")
     return model
-
-
-def _ar_controls(job: Job, model: Model, prober: Prober, studied: list[tuple[Run, ProblemSet, np.ndarray]]) -> None:
-    """An AR model's last prompt token, probed for the diffusion model's success and for its own."""
-    generation = Generation(model.sampler(temperature=0.0), job.seed, (0,), 1)
-    for run, problem_set, labels in studied:
-        try:
-            features, own, _ = _answers(job, model, problem_set, generation)
-        except UserError as error:  # the rest of the study is done, and must not be lost
-            log.warning(f"The AR control is left out. {error}")
-            continue
-        cells = cells_of(features.streams["tokens"])
-        run.setdefault("controls", {})["ar_diffusion_labels"] = controls.probe_figures(cells, labels, prober)
-        run["controls"]["ar_own_labels"] = controls.probe_figures(cells, own, prober) | {"accuracy": float(own.mean())}
 
 
 def _named(key: str, parts: dict[str, Run], **common: str) -> list[Run]:
@@ -305,8 +289,18 @@ def evaluate(job: Job, settings: ProbeTaskSettings) -> list[Run]:
         run = entry | study.run("probe" if len(job.checkpoints) == 1 else f"probe-{number}")
         studied.append((run, study.problem_set, study.labels))
         del study
-    if settings.ar is not None:
-        _ar_controls(job, _ar_model(job, settings.ar), Prober(settings.components, settings.jobs or -1), studied)
+    if settings.ar is not None:  # its last prompt token is probed for the diffusion model's success, and for its own
+        model, prober = _ar_model(job, settings.ar), Prober(settings.components, settings.jobs or -1)
+        generation = Generation(model.sampler(temperature=0.0), job.seed, (0,), 1)
+        for run, problem_set, labels in studied:
+            try:
+                features, own, _ = _answers(job, model, problem_set, generation)
+            except UserError as error:  # the rest of the study is done, and must not be lost
+                log.warning(f"The AR control is left out. {error}")
+                continue
+            cells, controls = cells_of(features.streams["tokens"]), run.setdefault("controls", {})
+            controls["ar_diffusion_labels"] = probes.probe_figures(cells, labels, prober)
+            controls["ar_own_labels"] = probes.probe_figures(cells, own, prober) | {"accuracy": float(own.mean())}
     runs = [run for run, _, _ in studied]
     report(runs, job)
     return runs

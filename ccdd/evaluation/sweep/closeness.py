@@ -1,4 +1,4 @@
-"""The figures that set a cell's samples against real text: n-gram divergence, MAUVE, copying and non-words."""
+"""How close samples are to real text: a judge's perplexity, n-gram divergence, MAUVE, copying and non-words."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from scipy.spatial.distance import jensenshannon
 
 from ccdd.common.errors import UserError, require
@@ -15,16 +16,63 @@ from ccdd.data.store import BLOCK_TOKENS, Split
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.evaluation.job import Job
 from ccdd.evaluation.quality import Estimate, jackknife, jackknife_groups, ratio
+from ccdd.formats.checkpoint import locate
+from ccdd.formats.loading import open_model
 from ccdd.models.held_out import answer_tokens, spread
+from ccdd.models.location import Loading
 from ccdd.models.model import Model
+from ccdd.models.scoring import Continuation, continuation_nats, longest_text, token_states
 
+WINDOW = 1024  # at most, with the start token
+PASS_TOKENS = 4096
 Tokens = Sequence[int] | np.ndarray
 _FACTOR = np.uint64(0x9E3779B97F4A7C15)
-ORDERS = (1, 2, 3, 4)
 REFERENCE_TOKENS = 2**20
 COPIED_BYTES = 50  # by default, a run of tokens counts as copied from about this much text
 WORD_LENGTH = 30  # text whose words are longer than this on average is not written with spaces
 Texts = Sequence[list[int]]
+
+
+class Judge:
+    """The outside causal model that scores samples for `gen_ppl`, and embeds them for MAUVE."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        fix = "Set task.judge to a causal language model's hub id or folder, or to null to go without gen_ppl."
+        try:
+            self.model = open_model(locate(name), Loading(device, precision="32-true"), chat=False)
+        except UserError as error:
+            raise UserError(f"{error}\n{fix}") from error
+        spec = self.model.spec
+        require(spec.name == "causal", f"The judge {name!r} is not a causal model of transformers. {fix}")
+        self.start, self.window = spec.framing.prefix(first_is_given=False), min(spec.seq_len, WINDOW)
+
+    def features(self, texts: Sequence[str]) -> np.ndarray:
+        """[texts, width]: as in MAUVE, the last layer's state at the last token that fits the window."""
+        tokenizer, limit = self.model.spec.tokenizer, min(longest_text(self.model.spec), WINDOW)
+        tokens = [tokenizer.encode(text)[:limit] or [tokenizer.eos_id] for text in texts]
+        states = token_states(self.model, tokens, [-1], batch_size=PASS_TOKENS // max(map(len, tokens)))
+        last = {place: own[0, -1].clone() for place, own in states}
+        return torch.stack([last[place] for place in range(len(texts))]).numpy()
+
+    def score(self, texts: Sequence[str], prompts: Sequence[str]) -> list[tuple[float, int]]:
+        """Each text's nats and its number of the judge's tokens, without those of the prompt that it begins with.
+
+        A start token comes first, so every token is scored. A text longer than the judge's window is read in windows
+        that overlap by half.
+        """
+        windows, owners = [], []
+        for number, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):
+            ids, offsets = self.model.spec.tokenizer.encode_with_offsets(text)
+            ids, done = self.start + ids, len(self.start) + sum(end <= len(prompt) for _, end in offsets if prompt)
+            while done < len(ids):
+                begin = max(0, min(done - self.window // 2, len(ids) - self.window))
+                windows.append(Continuation(ids[begin:done], ids[done : begin + self.window], []))
+                owners.append(number)
+                done = begin + self.window
+        rows = PASS_TOKENS // max((len(one.context + one.wanted) for one in windows), default=1)
+        nats, counts = continuation_nats(self.model, windows, 1, 0, rows), [len(one.wanted) for one in windows]
+        totals = (np.bincount(np.array(owners, int), values, len(texts)).tolist() for values in (nats, counts))
+        return [(float(total), int(count)) for total, count in zip(*totals, strict=True)]
 
 
 def ngram_keys(tokens: Tokens, n: int) -> np.ndarray:
@@ -108,7 +156,7 @@ class Reference:
         own = spread(len(rows), self.size)
         self.rows = rows[own] if self.size else rows
         self.real, self.rest = (answer_tokens(split, tokenizer, part) for part in (rows[own], np.delete(rows, own)))
-        self.frequencies = [NgramFrequencies(self.rest, n) for n in ORDERS] if self.size else []
+        self.frequencies = [NgramFrequencies(self.rest, n) for n in (1, 2, 3, 4)] if self.size else []
 
     @cached_property
     def bytes_per_token(self) -> float:
@@ -128,18 +176,17 @@ class Reference:
     def divergences(self, seeds: Sequence[Texts]) -> dict[str, Estimate]:
         return {f"js_{own.n}": own.divergence([texts[: self.size] for texts in seeds]) for own in self.frequencies}
 
-    def _features(self, texts: Texts) -> np.ndarray:
-        return self.judge().features([self.tokenizer.decode(tokens) for tokens in texts])
-
     @cached_property
     def _rest_features(self) -> np.ndarray:
-        return self._features([self.rest[row] for row in spread(len(self.rest), self.size)])
+        return self.judge().features(
+            [self.tokenizer.decode(self.rest[row]) for row in spread(len(self.rest), self.size)]
+        )
 
     def mauve(self, texts: Texts) -> float:
         from mauve import compute_mauve
 
         require(self.size >= 10, f"MAUVE has only {self.size} texts. Raise num_samples, or hold out more text.")
-        features = self._features(texts[: self.size])
+        features = self.judge().features([self.tokenizer.decode(text) for text in texts[: self.size]])
         return float(compute_mauve(p_features=self._rest_features, q_features=features).mauve)
 
 

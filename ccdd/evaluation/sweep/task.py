@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
-from functools import cached_property, partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,8 @@ from ccdd.evaluation.job import Job, Run
 from ccdd.evaluation.plots import chart, log_axis, save
 from ccdd.evaluation.quality import Estimate, Scored, collapse_signs, entries, ratio, summarise
 from ccdd.evaluation.settings import SweepSettings, axis
-from ccdd.evaluation.sweep.closeness import Reference, Texts, copied_shares, non_word_shares, training_split
-from ccdd.evaluation.sweep.judge import Judge
-from ccdd.evaluation.tables import Table, print_note, print_table, with_error
+from ccdd.evaluation.sweep.closeness import Judge, Reference, Texts, copied_shares, non_word_shares, training_split
+from ccdd.evaluation.tables import Row, Table, print_note, print_table, with_error
 from ccdd.models.generate import Sample
 from ccdd.models.held_out import canvases_like, held_out_samples, samples_of
 from ccdd.models.model import Model
@@ -34,7 +33,6 @@ from ccdd.sampling.settings import LATENT_OPTIONS, RULE_OPTIONS, Sampler
 log = logging.getLogger(__name__)
 CELL_FORMAT = 2
 MAUVE_TEXTS = 500  # with fewer it has too few clusters to tell texts apart
-Cell = dict[str, Any]
 FIGURES = (
     *("validity", "coverage", "gen_ppl", "non_words", "js_2", "js_4", "mauve"),
     *("entropy", "repetition", "distinct_3", "copied"),
@@ -51,9 +49,8 @@ def _samplers(model: Model, options: dict[str, Any], steered: bool) -> list[Samp
     axes = {name: axis(value, name) for name, value in options.items()}
     axes["reveal_options"] = [dict(zip(own, values, strict=True)) for values in product(*own.values())]
     axes |= {name: [None] for name in LATENT_OPTIONS - model.spec.method.latent_options}  # they would repeat cells
-    return list(
-        dict.fromkeys(model.sampler(**dict(zip(axes, values, strict=True))) for values in product(*axes.values()))
-    )
+    cells = (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+    return list(dict.fromkeys(model.sampler(**cell) for cell in cells))
 
 
 class _Sweep:
@@ -65,21 +62,7 @@ class _Sweep:
         folder = Path(settings.judge or "")  # a judge in a folder may be replaced under the same name
         files = sorted(folder.iterdir()) if settings.judge and folder.is_dir() else []
         self.judge_key = [settings.judge, [(file.name, file.stat().st_mtime_ns) for file in files]]
-
-    @cached_property
-    def judge(self) -> Judge:
-        assert self.settings.judge is not None
-        return Judge(self.settings.judge, self.job.device)
-
-    def _score(self, samples: list[Sample], judged: bool) -> list[Scored]:
-        scores = [(0.0, 0)] * len(samples)
-        if judged:
-            prompts = ["".join(given.text for given in sample.canvas.given) for sample in samples]
-            scores = self.judge.score([sample.text for sample in samples], prompts)
-        return [
-            Scored(sample.text, sample.tokens[sample.canvas.given_end :], sample.nfe, *score)
-            for sample, score in zip(samples, scores, strict=True)
-        ]
+        self.judge = cache(lambda: Judge(str(settings.judge), job.device))  # stored cells need none
 
     def _cell(self, key: list[Any], draw: Callable[[], list[Sample]], judged: bool) -> tuple[list[Scored], float]:
         """The scored samples, and the seconds that drawing one took."""
@@ -88,7 +71,12 @@ class _Sweep:
         def compute() -> dict[str, Any]:
             start, samples = time.perf_counter(), draw()
             seconds = (time.perf_counter() - start) / len(samples)
-            scored = [asdict(sample) for sample in self._score(samples, judged)]
+            prompts = ["".join(given.text for given in one.canvas.given) for one in samples]
+            scores = self.judge().score([one.text for one in samples], prompts) if judged else [(0.0, 0)] * len(samples)
+            scored = [
+                asdict(Scored(one.text, one.tokens[one.canvas.given_end :], one.nfe, *score))
+                for one, score in zip(samples, scores, strict=True)
+            ]
             return {"format": CELL_FORMAT, "key": key, "seconds": seconds, "samples": scored}
 
         stored = remembered(self.job.cells / f"{name}.json", compute)
@@ -117,11 +105,9 @@ class _Sweep:
         ((texts, _),) = shared_out(lambda key: self._cell(key, lambda: held_out, judged), [["real", split.key]])
         real = summarise([texts], language, judged)
         del real["nfe"]
-        reference = Reference(split, spec.tokenizer, count, lambda: self.judge)
+        reference = Reference(split, spec.tokenizer, count, self.judge)
         if self.settings.mauve and reference.size < MAUVE_TEXTS:
-            model.warn(
-                f"MAUVE flatters poor samples when it has only {reference.size} texts. Use {MAUVE_TEXTS} or more."
-            )
+            model.warn(f"MAUVE flatters poor samples with only {reference.size} texts. Use {MAUVE_TEXTS} or more.")
         real |= self._closeness(reference, [reference.real], split.key)
         training = training_split(job, model, self.settings.copied)
         setup = [device_name(job.device), job.batch_size]  # these move the seconds
@@ -146,10 +132,8 @@ class _Sweep:
             written.append([text for own in tokens for text in own])
             signs = collapse_signs(figures, real, language, count, as_many=len(texts) == count)
             outcome = {"samples": count * len(self.seeds), "collapsed": bool(signs), "collapse_signs": signs}
-            passes = (sampler.prompt_guidance == 1 and spec.method.planned_passes(sampler)) or round(
-                figures["nfe"][0] or 0
-            )
-            cells.append(asdict(sampler) | entries(**figures) | outcome | {"passes": passes})
+            planned, nfe = sampler.prompt_guidance == 1 and spec.method.planned_passes(sampler), figures["nfe"].value
+            cells.append(asdict(sampler) | entries(**figures) | outcome | {"passes": planned or round(nfe)})
         real_entry, copy_length = entries(**real) | {"samples": len(texts)}, None
         if training is not None:
             copy_length = self.settings.copy_length or reference.copy_length
@@ -176,12 +160,12 @@ def varied(run: Run) -> list[str]:
     return [name for name in names if len({str(cell[name]) for cell in run["cells"]}) > 1]
 
 
-def _reads(cell: Cell, name: str) -> bool:
+def _reads(cell: Row, name: str) -> bool:
     """Whether this setting acts on the cell."""
     return name not in RULE_OPTIONS or name in rule_class(cell["reveal"]).options
 
 
-def _figure(cell: Cell, name: str) -> str:
+def _figure(cell: Row, name: str) -> str:
     interval = cell[f"{name}_ci"]
     return with_error(cell[name], interval and (interval[1] - interval[0]) / 2, f".{DIGITS.get(name, 3)}f")
 
@@ -191,16 +175,11 @@ def print_sweep(runs: list[Run]) -> None:
         divergence = f"js_{run['js_order']}"
         wanted = [name for name in FIGURES if name == divergence or not name.startswith("js_")]
         axes, names = ["steps", *varied(run)], [name for name in wanted if name in run["real"]]
-        rows = [
-            [
-                *(str(cell[axis]) if _reads(cell, axis) else "" for axis in axes),
-                f"{cell['nfe']:.1f}",
-                *(_figure(cell, name) for name in names),
-                f"{cell['seconds']:.3g}",
-                ", ".join(cell["collapse_signs"]),
-            ]
-            for cell in run["cells"]
-        ]
+        rows = []
+        for cell in run["cells"]:
+            options = [str(cell[axis]) if _reads(cell, axis) else "" for axis in axes]
+            figures = [f"{cell['nfe']:.1f}", *(_figure(cell, name) for name in names), f"{cell['seconds']:.3g}"]
+            rows.append([*options, *figures, ", ".join(cell["collapse_signs"])])
         rows.append(["real text", *[""] * len(axes), *(_figure(run["real"], name) for name in names), "", ""])
         title = f"{run['checkpoint']}: {run['cells'][0]['samples']} samples a cell, ± half a 95% interval"
         flags = ["collapsed"] * any(cell["collapse_signs"] for cell in run["cells"])
@@ -218,9 +197,9 @@ def print_sweep(runs: list[Run]) -> None:
         print("gen_ppl is an outside model's opinion of the samples, not a likelihood. Repetitive text wins it.")
 
 
-def _lines(run: Run, name: str) -> dict[str, list[Cell]]:
+def _lines(run: Run, name: str) -> dict[str, list[Row]]:
     """The cells that differ only in their steps or, under an adaptive rule, in the setting that paces it."""
-    lines: dict[str, list[Cell]] = {}
+    lines: dict[str, list[Row]] = {}
     swept = varied(run)
     for cell in sorted(run["cells"], key=lambda cell: (cell["nfe"], cell["steps"])):
         rule, names = rule_class(cell["reveal"]), [name for name in swept if _reads(cell, name)]
@@ -244,14 +223,14 @@ def _qualities(runs: list[Run]) -> dict[str, str]:
 def passes_table(groups: dict[str, list[Run]]) -> Table:
     """The first measure of quality, with passes across. Each group's runs are its training seeds."""
     (quality, title), *_ = _qualities([run for runs in groups.values() for run in runs]).items()
-    rows: dict[str, dict[int, list[Cell]]] = {}
+    rows: dict[str, dict[int, list[Row]]] = {}
     for name, runs in groups.items():
         for run in runs:
             for label, cells in _lines(run, name).items():
                 for passes, cell in {cell["passes"]: cell for cell in cells}.items():
                     rows.setdefault(label, {}).setdefault(passes, []).append(cell)
 
-    def entry(cells: list[Cell]) -> str:
+    def entry(cells: list[Row]) -> str:
         over_seeds = entries(**{quality: ratio([cell[quality] for cell in cells])})
         collapsed = " (collapsed)" if any(cell["collapsed"] for cell in cells) else ""
         return _figure(cells[0] if len(cells) == 1 else over_seeds, quality) + collapsed
