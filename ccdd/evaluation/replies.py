@@ -162,7 +162,7 @@ def _measure(job: Job, model: Model, settings: RepliesSettings, row_length: int 
     spec, shape = model.spec, model.spec.architecture
     most = shape.base.window if shape.base else shape.learned_positions or math.inf
     if row_length and not spec.variable_length and spec.seq_len < row_length <= most:  # as at the fine-tune's start
-        model.warn(f"{model.path} learnt rows of {spec.seq_len} tokens, and is given the fine-tune's {row_length}.")
+        model.warn(f"{model.path} was trained on rows of {spec.seq_len} tokens, and is now given {row_length}.")
         spec = model.spec = replace(spec, seq_len=row_length)
     length = job.seq_len or (row_length and min(row_length, spec.seq_len))
     _, split = replace(job, seq_len=length if spec.variable_length else None).held_out(model)

@@ -118,7 +118,7 @@ class PuzzleSource(Source):
 
     def __post_init__(self) -> None:
         sizes = ", ".join(map(str, self.rules.sizes))
-        require(self.size in self.rules.sizes, f"data.size cannot be {self.size}. For {self.puzzle}, choose {sizes}.")
+        require(self.size in self.rules.sizes, f"data.size is {self.size}. For {self.puzzle}, choose from {sizes}.")
         for key in ("train", "test"):
             if (path := getattr(self, key)) is not None:
                 require(path, f"data.{key} is an empty path. Give a file, or null to generate problems.")

@@ -94,9 +94,8 @@ class SavedProbe:
         require(path.is_file(), f"There is no probe at {path}. {fix}")
         try:
             values = json.loads(path.read_bytes())
-            version, kinds = values.pop("format"), dict[int, type[Probe]]({1: PaperProbe, 2: CombinedProbe})
-            if version in kinds:
-                return validated(kinds[version], values)
+            if (version := values.pop("format")) in (1, 2):
+                return validated(PaperProbe, values) if version == 1 else validated(CombinedProbe, values)
         except (ValueError, KeyError, TypeError, AttributeError, UserError) as error:
             raise UserError(f"{path} is damaged, or is not a probe. {fix}\n{first_line(error)}") from error
         raise UserError(f"{path} has format {version}, and this release reads formats 1 and 2. Upgrade ccdd.")
