@@ -172,7 +172,7 @@ def test_several_models_share_the_plots_and_a_second_run_resumes(modernbert, lla
     assert ("direction/outside", str(modernbert)) in found and ("direction/outside", str(llama)) not in found
     lines = [json.loads(line) for line in (tmp_path / "predictions.jsonl").read_text().splitlines()]
     assert sum(line["experiment"] == "flip" for line in lines) == 2 * 3 * 3 * 2 * 2
-    monkeypatch.setattr(icl, "greedy_tokens", None)
+    monkeypatch.setattr(icl, "greedy_tokens", lambda *_: pytest.fail("an answer was not kept"))
     assert evaluate(modernbert, tmp_path, *options, "task.experiments=[flip]")["flip"] == masked["flip"]
 
 

@@ -15,7 +15,7 @@ import ccdd
 from ccdd import Inputs
 from ccdd.data.tokenizers.tokenizer import Tokenizer
 from ccdd.evaluation.comparison import figures_of
-from ccdd.models.scoring import framed
+from ccdd.models.scoring import framed, in_windows
 from tests.support.runs import ROOT, evaluate
 
 pytest.importorskip("lm_eval")
@@ -118,7 +118,7 @@ def test_a_diffusion_models_likelihood_averages_both_orders_whatever_the_batch(l
 def test_a_text_longer_than_the_window_has_each_token_scored_once(trained):
     wrapper, text = harness(trained), "Once there was a cat. " * 6
     count = len(wrapper.model.spec.tokenizer.encode(text))
-    parts = wrapper._parts([], wrapper.model.spec.tokenizer.encode(text))
+    parts = in_windows(wrapper.model, [], wrapper.model.spec.tokenizer.encode(text))
     assert sum(len(part.wanted) for part in parts) == count > 16 >= max(sum(map(len, part)) for part in parts)
     nats = -wrapper.loglikelihood_rolling(requests((text,)))[0] / count
     assert nats == pytest.approx(math.log(wrapper.model.spec.tokenizer.vocab_size), rel=0.1)  # it is hardly trained
