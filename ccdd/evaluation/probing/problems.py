@@ -16,10 +16,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ccdd.common.errors import UserError, first_line, require
+from ccdd.common.errors import UserError, first_line, located, require
 from ccdd.data.messages import Message
 from ccdd.data.sources.columns import Row
-from ccdd.data.sources.errors import located
 from ccdd.data.sources.files import TableOptions
 from ccdd.data.sources.reader import file_rows, hub_rows
 from ccdd.evaluation.probing import graders
