@@ -33,10 +33,14 @@ def fast_float32(device: torch.device, width: int) -> Iterator[None]:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
-    """`F.scaled_dot_product_attention`. Where oneDNN multiplies, plain products take half its time, or less."""
+    """`F.scaled_dot_product_attention`. Where oneDNN multiplies, plain products take half its time, or less.
+
+    In bf16 they round the scores, which would change a stored model's samples, so there they serve only training.
+    """
     most = MOST_PLAIN_KEYS if query.requires_grad else min(MOST_PLAIN_KEYS // 2, 4 * query.shape[2])
-    fast = IS_AMD and query.dtype == torch.float32 and query.shape[1] * query.shape[3] >= LEAST_WIDE
-    if query.device.type != "cpu" or not (fast or query.dtype == torch.bfloat16) or key.shape[2] > most:
+    wide = IS_AMD and query.dtype == torch.float32 and query.shape[1] * query.shape[3] >= LEAST_WIDE
+    training = query.requires_grad and query.dtype == torch.bfloat16
+    if query.device.type != "cpu" or not (wide or training) or key.shape[2] > most:
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal)
     scores = (query @ key.mT).float() * query.shape[-1] ** -0.5
     if is_causal:

@@ -275,8 +275,8 @@ class Model:
 
     @contextmanager
     def autocast(self, writing: bool = False) -> Iterator[None]:
-        """Passes inside run at the model's precision. A causal model writes in products too small for oneDNN."""
-        width = 0 if writing and self.spec.method.causal else self.spec.architecture.width
+        """At the model's precision. Writing in bf16, or a token at a time, gains nothing from oneDNN."""
+        width = 0 if writing and (self.bf16 or self.spec.method.causal) else self.spec.architecture.width
         with fast_float32(self.device, width), torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
             yield
 

@@ -25,10 +25,9 @@ def test_a_row_of_padding_alone_stays_finite():
     assert states.grad.isfinite().all()
 
 
-def test_sampling_in_bf16_on_a_cpu_follows_torchs_kernel_in_float32():
-    inputs = torch.randn(3, 2, 3, 6, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
-    wanted = F.scaled_dot_product_attention(*inputs.float(), PADDED)
-    torch.testing.assert_close(attend(*inputs, PADDED).float(), wanted, atol=0.03, rtol=0.02)
+def test_sampling_in_bf16_keeps_the_bits_of_torchs_kernel():
+    inputs = torch.randn(3, 2, 4, 6, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert torch.equal(attend(*inputs, PADDED), F.scaled_dot_product_attention(*inputs, PADDED))
 
 
 def test_fast_float32_loses_no_precision_and_leaves_torchs_setting_as_it_was():

@@ -78,7 +78,8 @@ class OutsideNetwork(nn.Module):
         return self
 
     def _run(self, tokens: Tensor, **options: Any) -> tuple[Any, list[Tensor]]:
-        plain = IS_AMD and tokens.is_cpu and tokens.shape[1] <= MOST_PLAIN_KEYS // 2 and self.family != "causal"
+        is_short = tokens.shape[1] <= MOST_PLAIN_KEYS // 2 and self.family != "causal"
+        plain = is_short and IS_AMD and tokens.is_cpu and self.model.dtype == torch.float32  # as in `attend`
         with torch.autocast(tokens.device.type, None, False), sdpa_kernel(SDPBackend.MATH) if plain else nullcontext():
             output = body_of(self.model)(input_ids=tokens.to(self.model.device), **options)
         self.output_kind = type(output)
