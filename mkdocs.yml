@@ -13,6 +13,7 @@ not_in_nav: |
   examples/
   configs/
   *.py.md
+  CITATION.cff.md
 
 validation:
   anchors: warn
