@@ -275,8 +275,9 @@ class Model:
 
     @contextmanager
     def autocast(self, writing: bool = False) -> Iterator[None]:
-        """At the model's precision. Writing in bf16, or a token at a time, gains nothing from oneDNN."""
-        width = 0 if writing and (self.bf16 or self.spec.method.causal) else self.spec.architecture.width
+        """At the model's precision. Writing a token at a time, or with a head in bf16, gains nothing from oneDNN."""
+        plain = self.spec.method.causal or (self.bf16 and not self.spec.is_outside)
+        width = 0 if writing and plain else self.spec.architecture.width
         with fast_float32(self.device, width), torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
             yield
 
