@@ -19,7 +19,8 @@ def split(study: Study) -> list[str]:
     names = [f"qm9/{file.name}" for file in sorted((study.data / "qm9").glob("*.smi"))] or ["qm9/qm9.smi"]
     molecules = sorted(smiles for smiles in read_molecules(*study.files(*names)) if len(smiles) <= LONGEST)
     Random(0).shuffle(molecules)
-    return ["\n".join(part) + "\n" for part in (molecules[HELD_OUT:], molecules[:HELD_OUT])]
+    held = min(HELD_OUT, len(molecules) // 4)
+    return ["\n".join(part) + "\n" for part in (molecules[held:], molecules[:held])]
 
 
 def cells(study: Study) -> Iterator[Cell]:

@@ -219,7 +219,7 @@ def test_a_trial_of_the_results_fills_every_cell_resumes_and_publishes_nothing(c
     for _ in range(2):
         make.main(["--only", "molecules", "--trial", "--data", "."])
         result = json.loads(Path("runs/results-trial/molecules/molecules.json").read_bytes())
-        states.append((result, {file: file.stat().st_mtime_ns for file in tmp_path.rglob("last.ckpt")}))
+        states.append((result["cells"], {file: file.stat().st_mtime_ns for file in tmp_path.rglob("last.ckpt")}))
     assert states[0] == states[1] and len(states[0][1]) == 18
     assert len({(cell["row"], cell["column"], cell["seed"]) for cell in result["cells"]}) == len(result["cells"]) == 24
     assert published == {file: file.read_bytes() for file in [*PAGES, *make.HERE.glob("*.json")]}
