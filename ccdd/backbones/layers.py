@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ccdd.backbones.architecture import Architecture
-from ccdd.backbones.kernels import attend
 from ccdd.backbones.blocks import BlockPattern
+from ccdd.backbones.kernels import attend
 from ccdd.diffusion.denoiser import Cache
 
 MLP_RATIO = 4

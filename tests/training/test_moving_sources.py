@@ -15,7 +15,7 @@ from pyarrow import parquet
 import ccdd
 from ccdd import TextDataModule
 from ccdd.data.store import SplitWriter
-from ccdd.data.tokenizers import pretrained as loading
+from ccdd.data.tokenizers import tokenizer as loading
 from ccdd.encoders import contextual
 from tests.support import pretrained
 from tests.support.runs import refusal, stored, train, train_arguments
