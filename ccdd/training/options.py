@@ -123,9 +123,8 @@ def with_stored(request: Request, stored: dict[str, Any], branch_step: int | Non
 
     Repeating its own choices, or the budget that has bought its steps, changes nothing.
     """
-    spent = ("budget", stored["budget"])
+    spent, asked = ("budget", stored["budget"]), request.merge(final=False)
     request = replace(request, assignments=tuple(a for a in request.assignments if (a.key, a.value) != spent))
-    asked = request.merge(final=False)
     names = [get(config, "data.name") for config in (asked.config, stored)]
     other_set = asked.origin("data.kind").layer == Layer.TYPED and None not in names and names[0] != names[1]
     taken = {key: value for key, value in flatten(stored).items() if not (other_set and within(key, ["data"]))}

@@ -126,6 +126,18 @@ def test_a_typed_budget_sets_the_length(tmp_path, capsys):
         assert main(command(*options)) == 0 and stored(tmp_path)["global_step"] == steps
 
 
+def test_an_experiments_budget_replaces_that_of_the_one_it_includes_when_a_run_resumes(tmp_path, capsys):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(
+        "# @package _global_\ndefaults: [solve_countdown3, _self_]\nbudget: 3"
+    )
+    options = ["experiment=mine", "size=pico", "data.train_size=64", "data.valid_size=4", "data.test_size=4"]
+    for _ in range(2):
+        assert main(["train", "--config-dir", str(tmp_path), *options, f"output_dir={tmp_path / 'run'}"]) == 0
+    said = "".join(capsys.readouterr())
+    assert "already trained" in said and "keeps its own" not in said
+
+
 def test_a_time_grid_that_the_rule_would_ignore_is_refused(tmp_path, capsys):
     assert "reveal=spread" in refusal(capsys, train_arguments(tmp_path, "sampler.time_grid=cosine"))
     train(tmp_path, "sampler.time_grid=cosine", "sampler.reveal=ancestral", "max_steps=1")

@@ -71,7 +71,7 @@ ON_THE_HUB = (
 
 
 def test_a_run_keeps_the_commits_of_its_first_start(hub, tmp_path, monkeypatch, capsys):
-    def killed(self, rows):
+    def killed(self, *rows):
         raise SystemExit
 
     run = tmp_path / "run"
