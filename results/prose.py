@@ -17,16 +17,16 @@ def cells(study: Study) -> Iterator[Cell]:
     options = ["experiment=jumps", *data, f"data.valid={valid}", f"model={sweep(MODELS)}", f"seed={sweep(SEEDS)}"]
     runs = study.train("runs", *options)
 
-    task, found_cells = ["task=sweep", "task.judge=null"], []
+    # Fewer samples would favour a colder sampler, so the choice is made with as many as are reported.
+    task, found_cells = ["task=sweep", "task.judge=null", f"num_samples={study.size(512, 4)}"], []
     for model, name in MODELS.items():
         own = [folder for folder, run in runs.items() if run["model"]["name"] == model]
         grid = [f"steps=[{sweep(PASSES)}]", f"temperature=[{sweep(TEMPERATURES)}]", *["jumps=[0,1]"] * (name == "CCDD")]
-        grid += [f"num_samples={study.size(256, 4)}", "task.copied=false"]
-        (tried,) = study.evaluate(f"valid-{model}", *task, f"checkpoint={own[0]}", *grid)
+        (tried,) = study.evaluate(f"valid-{model}", *task, f"checkpoint={own[0]}", *grid, "task.copied=false")
         for passes in PASSES:  # the sampler is chosen on the validation text, with the first seed's model
             best = min((cell for cell in tried["cells"] if cell["steps"] == passes), key=lambda cell: cell["js_4"])
             sampler = {key: best[key] for key in ("steps", "temperature", "jumps") if best[key] is not None}
-            options = [*task, *data, f"data.valid={test}", f"num_samples={study.size(512, 4)}", "seed=1"]
+            options = [*task, *data, f"data.valid={test}", "seed=1"]
             options += [f"checkpoint={sweep(own)}", *(f"{key}={value}" for key, value in sampler.items())]
             for found in study.evaluate(f"test-{model}-{passes}", *options):
                 row = f"{name}, {passes} pass{'es' * (passes > 1)}"
