@@ -54,12 +54,12 @@ def measure(model: Any, settings: Settings, seed: int = 0) -> tuple[dict[str, An
         texts = model.generate(settings.samples, steps=settings.passes, temperature=temperature, seed=seed)
         return [smiles for smiles in map(canonical, texts) if smiles]
 
-    temperature, *others = settings.temperature
-    if others:  # chosen on other samples than those that are reported
-        temperature = max(settings.temperature, key=lambda one: len(known.intersection(valid_samples(one, seed + 1))))
+    # The temperature is chosen on other samples than those that are reported.
+    tried = {one: len(known.intersection(valid_samples(one, seed + 1))) for one in settings.temperature}
+    temperature = max(tried, key=tried.__getitem__)
     valid = valid_samples(temperature, seed)
     shares = {"valid": len(valid) / settings.samples, "known": len(known.intersection(valid)) / settings.samples}
-    return shares | {"temperature": temperature}, valid
+    return shares | {"temperature": temperature, "known_when_choosing": tried[temperature] / settings.samples}, valid
 
 
 @ccdd.register("task", "molecules")

@@ -38,10 +38,16 @@ def cells(study: Study) -> Iterator[Cell]:
     scoring += ["task.temperature=[0,0.2,0.4,0.6,0.8,1]", f"task.samples={study.size(1024, 16)}"]
     for passes, column in PASSES.items():
         runs = bases | {folder: run for folder, run in tuned.items() if run["sampler"]["steps"] == passes}
-        for found in study.evaluate(f"passes-{passes}", f"checkpoint={sweep(runs)}", f"task.passes={passes}", *scoring):
-            folder = found["checkpoint"]
+        # A post-training run may collapse, so its last and its best checkpoint compete, as the temperatures do.
+        files = {f"{folder}/checkpoints/last.ckpt": folder for folder in runs}
+        files |= {f"{folder}/checkpoints/best.ckpt": folder for folder in runs if folder in tuned}
+        results = study.evaluate(f"passes-{passes}", f"checkpoint={sweep(files)}", f"task.passes={passes}", *scoring)
+        for folder, run in runs.items():
+            own = [one for one in results if files[one["checkpoint"]] == folder]
+            found = max(own, key=lambda one: one["known_when_choosing"])
             row = MODELS[found["model"]] + (", post-trained" if folder in tuned else "")
             details = {key: found[key] for key in ("valid", "temperature", "step")}
-            yield Cell(row, column, runs[folder]["seed"], found["known"], details)
-            if (row, passes, runs[folder]["seed"]) == ("CCDD, post-trained", 2, SEEDS[0]):
-                draw(ccdd.load(folder).generate(64, temperature=found["temperature"]), study.picture("molecules.png"))
+            yield Cell(row, column, run["seed"], found["known"], details)
+            if (row, passes, run["seed"]) == ("CCDD, post-trained", 2, SEEDS[0]):
+                texts = ccdd.load(found["checkpoint"]).generate(64, temperature=found["temperature"])
+                draw(texts, study.picture("molecules.png"))

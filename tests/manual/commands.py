@@ -232,4 +232,4 @@ def test_molecules_count_once_and_their_temperature_is_chosen_on_other_samples(t
     texts = {(0, 1): "CCO CCO CCO CCO", (1, 1): "CCO CCN ( (", (0, 0): "CCO CCN CCC (", (1, 0): "OCC CCO CCF ("}
     model = SimpleNamespace(generate=lambda count, steps, temperature, seed: texts[temperature, seed].split())
     figures, _ = measure(model, Settings([file], temperature=[0, 1], samples=4))
-    assert figures == {"temperature": 1, "valid": 0.75, "known": 0.25}
+    assert figures == {"temperature": 1, "valid": 0.75, "known": 0.25, "known_when_choosing": 0.5}
