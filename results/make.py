@@ -131,7 +131,7 @@ def table(file: Path) -> str:
     seeds = f"Means over seeds {', '.join(map(str, result['seeds']))}, with their range. " * bool(result["seeds"])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines if rows) + (
         f"\n{seeds}{command} took {result['cpu_minutes']:.1f} CPU minutes ({result['host']}), "
-        f"at commit {' and '.join(result['commits'])}.\n"
+        f"at commit {', then '.join(result['commits'])}.\n"
     )
 
 
