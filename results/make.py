@@ -11,10 +11,11 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
+
+import torch
 
 from ccdd.commands.main import main as run_command
 from ccdd.commands.multirun import plan_sweep
@@ -145,12 +146,6 @@ def stale_pages(root: Path) -> dict[Path, str]:
     return {page: fresh for page, text in pages.items() if (fresh := TABLE.sub(block, text)) != text}
 
 
-def host() -> str:
-    about = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", about.read_text()) if about.exists() else None
-    return named[1] if named else platform.processor() or platform.machine()
-
-
 def commit() -> str:
     """A table that an earlier result wrote into the manual does not make it dirty."""
 
@@ -175,9 +170,9 @@ def make(name: str, study: Study) -> Path:
         write_text(log, json.dumps(starts))
     result = {
         "commits": list(dict.fromkeys(start["commit"] for start in starts)),
-        "host": host(),
+        "host": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
         "devices": sorted(study.devices),
-        "torch": version("torch"),
+        "torch": torch.__version__,
         "cpu_minutes": round(sum(start["seconds"] for start in starts) / 60, 1),
         "seeds": recipe.SEEDS,
         "sha256": study.hashes,

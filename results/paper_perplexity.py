@@ -13,11 +13,9 @@ EXPERIMENTS += ["owt_mdlm", "owt_moedit", "owt_mdlm_gpt2", "owt_moedit_roberta",
 def cells(study: Study) -> Iterator[Cell]:
     runs = study.train("runs", f"experiment={sweep(EXPERIMENTS)}", f"seed={sweep(SEEDS)}")
     names = dict(zip(runs, (name for name in EXPERIMENTS for _ in SEEDS), strict=True))
-    for found in study.evaluate(
-        "valid", "task=perplexity", f"checkpoint={sweep(runs)}", *["task.limit=8"] * study.trial
-    ):
+    limit = ["task.limit=8"] if study.trial else []
+    for found in study.evaluate("valid", "task=perplexity", f"checkpoint={sweep(runs)}", *limit):
+        folder = found["checkpoint"]
         for key in ("ppl_bound", "ppl_paper"):
             if found[key] is not None:
-                yield Cell(
-                    f"`{names[found['checkpoint']]}`", f"`{key}`", runs[found["checkpoint"]]["seed"], found[key], {}
-                )
+                yield Cell(f"`{names[folder]}`", f"`{key}`", runs[folder]["seed"], found[key], {})
