@@ -31,8 +31,8 @@ def test_a_table_has_the_mean_and_range_of_its_seeds_and_an_edited_one_is_stale(
 
 def test_missing_data_and_options_that_would_change_a_result_are_refused(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit, match="Set DATA to a folder that holds qm9/"):
-        main(["--only", "molecules"])
+    with pytest.raises(SystemExit, match="Set DATA to a folder that holds puzzles/cd3_test.jsonl"):
+        main(["--only", "puzzles"])
     with pytest.raises(SystemExit):
         main(["--launcher", "max_steps=2"])
     assert "max_steps=2 is not an option of Hydra's launcher" in capsys.readouterr().err
