@@ -1,7 +1,7 @@
 # What a reward brings, wherever it is set. `loss` stays the checkpoint's, for rewards.ordinary.
 batch_size: 128
 max_steps: 900
-validate_every: 200
+validate_every: 50  # a model can peak and collapse within 200 steps
 checkpoint_every: 100
 ema: null
 validation:
