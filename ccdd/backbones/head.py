@@ -16,6 +16,7 @@ MIN_CHUNK_ROWS = 256
 GPU_LOSS_ROWS = 4608  # each further chunk adds to the whole weight gradient. This holds the masks of 8,192 tokens
 SLAB_ELEMENTS = 2**19  # logits that each CPU thread takes at once between two products, so that they stay in its cache
 SLAB_TOKENS = 2048  # rows of the weights that a CPU rounds to bf16 at once
+SLAB_ROWS = 32  # with so many positions, rounding them afresh costs too little to keep a second copy of the weights
 ALIGNMENT = 64  # matrix kernels are slow on a vocabulary that is not a multiple of this
 
 # (their rows; logits [n, V] and any teachers', which it may overwrite) → the summed loss, and its gradient in the first
@@ -191,7 +192,8 @@ class VocabularyHead(nn.Module):
             return
         matrix, offset = self.matrix(), self.offset()
         # Autocast keeps its copy of a weight only if that has `requires_grad`. Any other is rounded in the CPU's cache.
-        in_slabs = rounded and hidden.is_cpu and torch.is_autocast_enabled("cpu") and not matrix.requires_grad
+        kept = matrix.requires_grad and len(hidden) < SLAB_ROWS
+        in_slabs = rounded and hidden.is_cpu and torch.is_autocast_enabled("cpu") and not kept
         slabs = list(zip(matrix.split(SLAB_TOKENS), offset.split(SLAB_TOKENS), strict=True)) if in_slabs else []
         for rows in chunks(hidden, len(offset)):
             with nullcontext() if rounded else torch.autocast(hidden.device.type, enabled=False):
