@@ -31,7 +31,7 @@ def test_a_table_has_the_mean_and_range_of_its_seeds_and_an_edited_one_is_stale(
 
 def test_missing_data_and_options_that_would_change_a_result_are_refused(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit, match="Set DATA to a folder that holds puzzles/cd3_test.jsonl"):
+    with pytest.raises(SystemExit, match="Set DATA to a folder that holds puzzles/cd3_test"):
         main(["--only", "puzzles"])
     with pytest.raises(SystemExit):
         main(["--launcher", "max_steps=2"])

@@ -60,6 +60,17 @@ class Turns(NamedTuple):
         require(len(set(keys)) == len(keys), "Two sources of data.train hold the same text. List it once.")
         return cls([[key, weight / sum(weights)] for key, weight in zip(keys, weights, strict=True)], 0, {})
 
+    @classmethod
+    def of_split(cls, split: Split, shares: Sequence[float]) -> "Turns":
+        """`shares` are of the tokens. The rows of the split's parts may differ in how many they score."""
+        rows = [share * len(part) / part.info["tokens"] for share, part in zip(shares, split.parts, strict=True)]
+        return cls.of([part.key for part in split.parts], rows)
+
+    @property
+    def key(self) -> str:
+        """A checkpoint's `data_key`."""
+        return self.shares[0][0] if len(self.shares) == 1 else fingerprint(self.shares)
+
     def at(self, step: int, batch_size: int, count: int) -> tuple[list[int], np.ndarray]:
         """The rows that each source has given before this step, and [count] the source of each row from there on.
 

@@ -17,6 +17,7 @@ from ccdd.common.errors import UserError, require
 from ccdd.common.options import PRECISIONS, flatten, get
 from ccdd.common.storage import fresh_path, write_text
 from ccdd.data.corpus import Source
+from ccdd.data.loaders import Turns
 from ccdd.data.prepare import prepare
 from ccdd.data.sources.build import make_source, require_unseen
 from ccdd.data.store import Split
@@ -178,6 +179,12 @@ class Job:
             "Restore it, or name the text to use, as in data=text data.valid=FILE.",
         )
         return source, split
+
+    def training_text(self, model: Model) -> tuple[Split, bool]:
+        """The checkpoint's training split as it reads now, and whether it is known to have changed."""
+        source = make_source(model.config["data"])
+        split = prepare(source, "train", model.spec.tokenizer, model.spec.seq_len, self.cache)
+        return split, not source.streaming and model.data_key not in (None, Turns.of_split(split, source.shares).key)
 
     def new_file(self, name: str) -> Path:
         if name.endswith(".png"):

@@ -3,7 +3,9 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
+from operator import or_
 from typing import NamedTuple, cast
 
 from torch import Tensor
@@ -19,6 +21,7 @@ from ccdd.evaluation.plots import SHARES, chart, grouped, log_axis, save
 from ccdd.evaluation.quality import entries, paired_change, proportion, ratio
 from ccdd.evaluation.settings import PuzzlesSettings, axis
 from ccdd.evaluation.tables import Row, show
+from ccdd.formats.checkpoint import lineage
 from ccdd.models.generate import Observer, Sample, batches
 from ccdd.models.model import Model
 from ccdd.puzzles.base import Problem, Puzzle
@@ -158,12 +161,24 @@ def puzzle_source(job: Job, model: Model, fix: str = "") -> PuzzleSource:
     return source
 
 
-def unseen(model: Model, source: PuzzleSource, problems: list[Problem]) -> list[Problem]:
-    """A source keeps its own test problems out of training. Any others have to be checked."""
-    own = model.config.get("data") or {}
-    if own.get("kind") != source.kind or own["puzzle"] != source.puzzle or source.settings() == own:
-        return problems
-    seen = cast(PuzzleSource, make_source(own)).seen(problems)
+def unseen(job: Job, model: Model, source: PuzzleSource, problems: list[Problem]) -> list[Problem]:
+    """A source keeps its own test problems out of training, while its files are unchanged. Any others are checked."""
+    seen, has_changed = [False] * len(problems), False
+    for config in lineage(model.config):
+        own, is_parent = config.get("data") or {}, config is not model.config
+        if own.get("kind") != source.kind or own["puzzle"] != source.puzzle:
+            continue
+        if not is_parent and (own.get("train") or own.get("test")):
+            with suppress(UserError):  # its own test problems can be graded without its training file
+                has_changed = job.training_text(model)[1]
+        with suppress(UserError) if is_parent else nullcontext():
+            if source.settings() != own:
+                seen = list(map(or_, seen, cast(PuzzleSource, make_source(own)).seen(problems)))
+    require(
+        not has_changed,
+        f"The puzzle files of {model.path} have changed since training, so it is not known which problems it has seen."
+        "\nRestore them, and give other problems under another name, as in data=sat5 data.test=FILE.",
+    )
     require(not all(seen), f"{model.path} was trained on every one of these problems. Give it others.")
     if any(seen):
         log.warning(f"{model.path} was trained on {sum(seen)} of these problems, so they are left out.")
@@ -212,7 +227,7 @@ def _measure(job: Job, model: Model, settings: PuzzlesSettings) -> Run:
     given = [problems[row] for row in sorted(sampled(len(problems), settings.limit, job.seed))]
     if not outside:
         source.require_room(given, model.spec.tokenizer, model.spec.seq_len)
-    problems = unseen(model, source, given)
+    problems = unseen(job, model, source, given)
     few_shot = FewShotExamples.of(source, settings.shots) if outside else None
     canvases = [puzzle_canvas(model, problem.prompt, few_shot) for problem in problems]
     distinct = tqdm(dict.fromkeys(samplers.values()), "Solving", leave=False, disable=None)  # a causal model has one

@@ -61,9 +61,10 @@ class Rollout(Masked):
         return m, (m * batch.scored.sum(1, keepdim=True)).round().long()
 
     def count_needed(self, batch: CleanBatch, noise: Noise) -> Tensor:
-        return self.levels(batch, noise)[1].sum(1)
+        return self.levels(self.without_prompts(batch, noise), noise)[1].sum(1)
 
     def loss(self, network: Trainable, batch: CleanBatch, noise: Noise) -> Losses:
+        batch = self.without_prompts(batch, noise)
         options, schedule, (clocks, counts) = self.objective, self.schedule, self.levels(batch, noise)
         times, masked, doubt = schedule.time_at(clocks), batch.scored, noise.uniform("order", batch.tokens.shape[1])
         latents = has_latent = memory = None

@@ -12,7 +12,7 @@ from lightning.pytorch import LightningDataModule
 
 from ccdd.common.errors import require
 from ccdd.common.hub import with_data_commit
-from ccdd.common.storage import cache_root, fingerprint
+from ccdd.common.storage import cache_root
 from ccdd.data.corpus import Source
 from ccdd.data.loaders import EvaluationBatches, Turns, prefetched, rank_slots, training_batches
 from ccdd.data.prepare import prepare
@@ -100,14 +100,11 @@ class TextDataModule(LightningDataModule):
             self._asked = self._text.turns
         else:
             self._text = prepare(source, "train", tokenizer, seq_len, cache, self.workers)
-            parts = self._text.parts  # whose rows may differ in how many tokens they score
-            rows = [share * len(part) / part.info["tokens"] for share, part in zip(source.shares, parts, strict=True)]
-            self._asked = Turns.of([part.key for part in parts], rows)
+            self._asked = Turns.of_split(self._text, source.shares)
         self._turns, self._positions = self._asked, list[Position]()
         self.train: Split | None = self._text if isinstance(self._text, Split) else None
         self.valid: Split = prepare(source, "valid", tokenizer, seq_len, cache, self.workers)
-        shares = self._asked.shares
-        self.key: str = shares[0][0] if len(shares) == 1 else fingerprint(shares)
+        self.key = self._asked.key
         if lossy := [split for split in (self.train, self.valid) if split and split.info["unknown_tokens"]]:
             log.warning(lost_text(lossy[0].info))
 

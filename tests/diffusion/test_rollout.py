@@ -20,7 +20,7 @@ def watched(model):
 
 
 def test_each_pass_reads_the_last_and_reveals_where_it_was_surest():
-    model, objective = random_backbone("mdlm", memory=True), RolloutOptions(token_weight="constant")
+    model, objective = random_backbone("mdlm", memory=True), RolloutOptions("constant", p_prompt=0)
     calls = watched(model)
     loss, expected = loss_of(objective, model, make_method(), CLEAN, NOISE, 16).terms["token_loss"].value, 0
     assert calls[0][0].memory is None and torch.equal(calls[0][0].tokens == MASK, CLEAN.scored)
@@ -36,6 +36,16 @@ def test_each_pass_reads_the_last_and_reveals_where_it_was_surest():
     assert sum(make_method(objective=objective).head_rows(CLEAN, NOISE)) == sum(
         (i.tokens == MASK).sum() for i, _ in calls
     )
+
+
+def test_a_row_with_a_prompt_keeps_it_clean_in_every_pass():
+    model, objective = random_backbone("mdlm", memory=True), RolloutOptions(p_prompt=0.5)
+    calls = watched(model)
+    loss_of(objective, model, make_method(), CLEAN, NOISE, 16)
+    masks = torch.stack([inputs.tokens == MASK for inputs, _ in calls])
+    given = CLEAN.scored & ~masks[0]
+    assert 4 <= given.any(1).sum() <= 12 and not (masks & given).any()
+    assert make_method(objective=objective).head_rows(CLEAN, NOISE) == masks.sum((0, 2)).tolist()
 
 
 def test_the_latent_never_holds_the_answer():
@@ -63,7 +73,7 @@ def test_pure_noise_does_not_reach_a_network_with_a_silent_start():
     model = random_backbone("mdit", silent_start=True)
     calls = watched(model)
     for seed in (0, 1):
-        loss_of(RolloutOptions(p_drop=0), model, make_method(), CLEAN, Noise(torch.arange(16), (seed,)), 16)
+        loss_of(RolloutOptions(p_drop=0, p_prompt=0), model, make_method(), CLEAN, Noise(torch.arange(16), (seed,)), 16)
     assert torch.equal(calls[0][1].hidden, calls[3][1].hidden)
     later = calls[1][0]
     assert not torch.allclose(model(later._replace(latents=-later.latents)).hidden, calls[1][1].hidden)

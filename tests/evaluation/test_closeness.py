@@ -132,8 +132,12 @@ def test_a_sweep_reports_copying_and_the_passes_of_an_adaptive_rule(tmp_path, tr
     assert (results["compared_samples"], results["copy_length"]) == (10, 16)
     assert [len(cells) for cells in _lines(results, "run").values()] == [2]
 
-    text.unlink()
     monkeypatch.setattr("ccdd.evaluation.sweep.task.plot_sweep", lambda *_: None)
+    text.write_text("abac" * 100)
+    results = evaluate(run, tmp_path, *options, "steps=2", "prompt_guidance=[1,2]")
+    assert "copied" not in results["real"] and [cell["nfe"] for cell in results["cells"]] == [2]
+    assert "this held-out text has none" in capsys.readouterr().err
+    text.unlink()
     assert "copied" not in evaluate(run, tmp_path, *options)["real"]
     warnings = capsys.readouterr().err
     assert "copying from it is not measured" in warnings and "differ in tokenizer" not in warnings

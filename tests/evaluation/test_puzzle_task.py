@@ -11,6 +11,7 @@ from ccdd.common.history import read_history
 from ccdd.data.sources.build import make_source
 from ccdd.evaluation import puzzles as task
 from ccdd.evaluation.comparison import figures_of
+from ccdd.evaluation.probing.problems import ProblemSet
 from ccdd.evaluation.puzzles import FewShotExamples, few_shot_opening, puzzle_answer
 from ccdd.puzzles.sudoku import Sudoku
 from tests.support.runs import evaluate, launch, refusal, stored, train
@@ -96,6 +97,34 @@ def test_problems_from_the_training_data_are_left_out(runs, tmp_path, capsys):
     results = evaluate(runs["mdlm"], tmp_path, "task=puzzles", "steps=2", "data=countdown3", file)
     assert (results["problems"], results["left_out"]) == (2, 3)
     assert "trained on 3 of these" in capsys.readouterr().err
+
+
+def test_problems_that_a_parent_trained_on_are_left_out(runs, tmp_path):
+    source = make_source(stored(runs["mdlm"])["ccdd"]["config"]["data"])
+    file = write_problems(tmp_path / "test.jsonl", source.problems("train")[:3] + source.problems("test")[:2])
+    tuned = train(tmp_path / "tuned", f"checkpoint={runs['mdlm']}", "data=countdown3", *SIZES, file, "seq_len=36")
+    results = evaluate(tuned, tmp_path, "task=puzzles", "steps=2")
+    assert (results["problems"], results["left_out"]) == (2, 3)
+
+
+def test_a_test_file_that_now_holds_trained_problems_is_refused(tmp_path, capsys):
+    problems = make_source({"kind": "puzzle", "train_size": 50}).problems("train")
+    write_problems(known := tmp_path / "train.jsonl", problems[:40])
+    file = write_problems(tmp_path / "test.jsonl", problems[40:45])
+    run = train(tmp_path / "run", "experiment=sudoku4", "model=mdlm", f"data.train={known}", file, "seq_len=34")
+    write_problems(tmp_path / "test.jsonl", problems[:5])
+    command = ["evaluate", "task=puzzles", f"checkpoint={run}", f"output_dir={tmp_path}"]
+    assert "have changed since training" in refusal(capsys, command)
+    write_problems(tmp_path / "test.jsonl", problems[44:])
+    assert evaluate(run, tmp_path, "task=puzzles", "steps=2")["problems"] == 6
+    known.unlink()
+    assert evaluate(run, tmp_path, "task=puzzles", "steps=2")["problems"] == 6
+
+
+def test_a_probe_gets_each_puzzle_once():
+    problems = (source := make_source({"kind": "puzzle", "test_size": 3})).problems("test")
+    found = ProblemSet.of_puzzles(SimpleNamespace(new_tokens=None), source, problems + problems[:2])
+    assert [item.question for item in found.items] == [problem.prompt for problem in problems]
 
 
 def test_the_callback_is_the_task_and_picks_the_best_checkpoint(tmp_path, monkeypatch):

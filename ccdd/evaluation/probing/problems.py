@@ -7,7 +7,7 @@ import re
 import string
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from os import cpu_count
@@ -271,6 +271,16 @@ class Puzzles(Benchmark):
         return self.source.rules.their_grade(item.question, answer, item.reference) if item.reference else None
 
 
+def _distinct(rows: list[Item], identity: Callable[[Item], object]) -> list[Item]:
+    """A repeated question would stand in a probe's training and test folds at once."""
+    items = dict[object, Item]()
+    for item in rows:
+        items.setdefault(identity(item), item)
+    if len(items) < len(rows):
+        log.warning(f"{len(rows) - len(items)} problems repeat an earlier one, so they are left out.")
+    return list(items.values())
+
+
 class ProblemSet(NamedTuple):
     benchmark: Benchmark
     items: list[Item]
@@ -278,19 +288,15 @@ class ProblemSet(NamedTuple):
 
     @classmethod
     def of_puzzles(cls, settings: ProbingSettings, source: PuzzleSource, problems: Sequence[Problem]) -> "ProblemSet":
-        return cls(Puzzles(source), [Item(*problem) for problem in problems], settings.new_tokens)
+        items = _distinct([Item(*problem) for problem in problems], lambda item: source.rules.identity(item.question))
+        return cls(Puzzles(source), items, settings.new_tokens)
 
     @classmethod
     def of_table(cls, settings: ProbingSettings) -> "ProblemSet":
         settings.require_problems("probe" if isinstance(settings, ProbeOptions) else "task")
         benchmark = UserFile(settings.match) if settings.benchmark_name == "own" else TABULAR[settings.benchmark_name]()
-        # A repeated question would stand in a probe's training and test folds at once.
-        rows, items = benchmark.items(settings.file, settings), dict[tuple[str, str], Item]()
-        for item in rows:
-            items.setdefault((item.system, item.question), item)
-        if len(items) < len(rows):
-            log.warning(f"{len(rows) - len(items)} problems repeat an earlier one, so they are left out.")
-        return cls(benchmark, list(items.values()), settings.new_tokens)
+        items = _distinct(benchmark.items(settings.file, settings), lambda item: (item.system, item.question))
+        return cls(benchmark, items, settings.new_tokens)
 
     def part(self, start: int, end: int | None) -> "ProblemSet":
         return ProblemSet(self.benchmark, self.items[start:end], self.new_tokens)

@@ -54,11 +54,11 @@ def _problem_sets(job: Job, settings: ProbeTaskSettings, model: Model) -> tuple[
     """The problems to probe on, and those kept back for timing the live exit."""
     if settings.benchmark_name == "puzzles":
         source = puzzle_source(job, model, " Or choose task.benchmark=gsm8k, arc, mbpp or json, or give task.file.")
-        whole = ProblemSet.of_puzzles(settings, source, unseen(model, source, source.problems("test")))
+        whole = ProblemSet.of_puzzles(settings, source, unseen(job, model, source, source.problems("test")))
         if settings.split == "valid":
             count = len(whole.items)
             require(settings.live <= count, f"task.live is {settings.live}, but there are only {count} test problems.")
-            valid = ProblemSet.of_puzzles(settings, source, unseen(model, source, source.problems("valid")))
+            valid = ProblemSet.of_puzzles(settings, source, unseen(job, model, source, source.problems("valid")))
             return valid.part(0, settings.limit), whole.part(0, settings.live)
     else:
         whole = ProblemSet.of_table(settings)

@@ -10,7 +10,6 @@ import torch
 from scipy.spatial.distance import jensenshannon
 
 from ccdd.common.errors import UserError, require
-from ccdd.data.prepare import prepare
 from ccdd.data.sources.build import make_source
 from ccdd.data.store import BLOCK_TOKENS, Split
 from ccdd.data.tokenizers.tokenizer import Tokenizer
@@ -200,11 +199,13 @@ def training_split(job: Job, model: Model, wanted: bool | Literal["auto"]) -> Sp
         source = make_source(settings)
         if wanted == "auto" and (source.streaming or any(one.kind == "hub" for one in source.sources)):
             return None
-        return prepare(source, "train", model.spec.tokenizer, model.spec.seq_len, job.cache)
+        split, has_changed = job.training_text(model)
+        require(not has_changed, "The text has changed since training.")
+        return split
     except UserError as error:
         if wanted is True:
             raise UserError(f"{error}\nThat is the checkpoint's training text. Leave out task.copied=true.") from error
-        model.warn(f"The training text of {model.path} cannot be read, so copying from it is not measured.")
+        model.warn(f"The training text of {model.path} is gone or has changed, so copying from it is not measured.")
         return None
 
 

@@ -97,7 +97,11 @@ class _Sweep:
         job, spec, count = self.job, model.spec, self.settings.num_samples
         steer, away, (source, split) = self.settings.steer, self.settings.away, job.held_out(model)
         direction = None if steer is None and away is None else direction_of(model, steer, away, "utf-8")
-        samplers = _samplers(model, self.settings.sampler, direction is not None)
+        options = self.settings.sampler
+        if options["prompt_guidance"] is not None and split.info["layout"] not in ("pairs", "chat"):
+            model.warn("prompt_guidance acts only with prompts, and this held-out text has none.")
+            options = options | {"prompt_guidance": 1.0}
+        samplers = _samplers(model, options, direction is not None)
         language = source.language(job.row_length(model))
         judged = self.settings.judge is not None and source.default_tokenizer != "chars"  # digits are not English
         # Real text goes first, so a judge that cannot be loaded fails before anything is sampled.
