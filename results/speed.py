@@ -10,13 +10,13 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 from typing import Any, NamedTuple
 
 from results.make import HERE, Cell, Study
 
 SEEDS: list[int] = []
-FORMAT = {"Theirs, s": ".1f", "Ours, s": ".1f", "Speed, ×": ".1f", "Theirs, GiB": ".1f", "Ours, GiB": ".1f"}
+FORMAT = ".1f"
 SMALL = {"width": 768, "depth": 12, "heads": 12, "length": 128}
 TRIAL = {"width": 32, "depth": 1, "heads": 2, "length": 8, "vocab_size": 64, "steps": 2, "compile": False}
 MDIT = SMALL | {"model": "mdit", "vocab_size": 151_670, "compile": True}
@@ -81,10 +81,13 @@ def cells(study: Study) -> Iterator[Cell]:
             both = job | {"bf16": precision == "bf16"}
             sides = {"Theirs": (driver, checkouts[repository]), "Ours": ("ours", HERE.parent)}
             found = {name: json.loads(drive(study, *side, both).read_bytes()) for name, side in sides.items()}
-            seconds = {name: fmean(one["seconds"]) for name, one in found.items()}
+            seconds = {name: median(one["seconds"]) for name, one in found.items()}
             figures = {f"{name}, s": value for name, value in seconds.items()}
             figures["Speed, ×"] = seconds["Theirs"] / seconds["Ours"]
             figures |= {f"{name}, GiB": one["peak_bytes"] / 2**30 for name, one in found.items()}
+            if precision == "float32":
+                found["MKL"] = json.loads(drive(study, *sides["Ours"], both | {"mkl": True}).read_bytes())
+                figures["Speed without oneDNN, ×"] = seconds["Theirs"] / median(found["MKL"]["seconds"])
             study.devices.add(f"cpu in {precision}")
             details = {"peer": f"{repository}@{commits[repository]}", "job": both, "timings": found}
             for column, value in figures.items():

@@ -5,8 +5,10 @@ from pathlib import Path
 import torch
 
 import ccdd
+from ccdd.backbones import kernels
 from ccdd.commands.main import keep_freed_memory
 from ccdd.diffusion.settings import RewardOptions
+from ccdd.models.huggingface import network
 from ccdd.models.model import Model
 from ccdd.models.spec import ModelSpec
 from results.peers.timing import Job
@@ -59,4 +61,6 @@ def generate(job: Job) -> None:
 
 if __name__ == "__main__":
     job = Job.given()
+    if job.mkl:
+        kernels.IS_AMD = network.IS_AMD = False
     {"train": train, "export": export, "sample": sample, "generate": generate}[job.work](job)

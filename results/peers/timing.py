@@ -22,7 +22,7 @@ class Job:
     bf16: bool = False
     batch: int = 1
     length: int = 0
-    repeats: int = 1
+    repeats: int = 3  # the first step after the warm-up still grows the heap, so one alone is too slow
     model: str = ""  # our name for it, or a hub id
     vocab_size: int = 0
     width: int = 0
@@ -32,6 +32,7 @@ class Job:
     guidance: float = 1.0
     prompt: str = ""
     compile: bool = False
+    mkl: bool = False  # our side multiplies float32 as the others do, and not through oneDNN
 
     @classmethod
     def given(cls) -> "Job":
