@@ -1,5 +1,6 @@
 """Diffusion language models that denoise tokens and latents together. docs/extending.md says what is public."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -68,4 +69,10 @@ __version__ = "0.4.0"
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'ccdd' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    collecting = gc.isenabled()
+    gc.disable()  # an import leaves little garbage, and each full collection walks all of torch
+    try:
+        return getattr(importlib.import_module(_MODULES[name]), name)
+    finally:
+        if collecting:
+            gc.enable()

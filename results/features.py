@@ -137,7 +137,7 @@ def as_code(command: str) -> str:
     return f"from ccdd.commands.main import main; assert main({command.split()}) == 0"
 
 
-START_UP_ROUNDS = 3  # of which the shortest counts
+START_UP_ROUNDS = 5  # of which the shortest counts
 START_UP = {
     "`import torch`": "import torch",
     "One sample, by command": as_code("sample checkpoint=default num_samples=1"),
@@ -152,6 +152,7 @@ def run(folder: Path, *codes: str, messages: int = 0) -> list[Timing]:
     """The cost of each piece of code in one new process, and lastly that of the whole process."""
     settings = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "PYTHONPATH": HERE.parent}
     settings |= {"CCDD_CACHE": folder / "cache", "HF_HOME": folder / "cache"}
+    settings["PYTHONDONTWRITEBYTECODE"] = ""  # our modules are compiled once, as an installed package's are
     for earlier in ("runs", "outputs"):  # or a command would resume
         shutil.rmtree(folder / earlier, ignore_errors=True)
     start = time.perf_counter()
