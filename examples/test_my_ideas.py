@@ -16,7 +16,7 @@ class TestConvolutions(BackboneContract):
 
 
 class TestZipf(MethodContract):
-    options = ("model.name=zipf", "+method.options.power=0.5")
+    options = ("model=zipf", "+method.options.power=0.5")
 
 
 class TestLearnedSchedule(MethodContract):

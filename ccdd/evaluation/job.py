@@ -165,7 +165,7 @@ class Job:
         source, length = self.source(model), self.row_length(model)
         is_cut = self.data and not any(getattr(part, "has_validation", True) for part in source.sources)
         if is_cut:  # text that is named as data.valid is meant
-            require_unseen(source, lineage(model.config), self.cache)
+            require_unseen(source, lineage(model.config, model.path), self.cache)
         try:
             split = prepare(source, "valid", model.spec.tokenizer, length, self.cache)
         except UserError as error:
@@ -180,11 +180,11 @@ class Job:
         )
         return source, split
 
-    def training_text(self, model: Model) -> tuple[Split, bool]:
-        """The checkpoint's training split as it reads now, and whether it is known to have changed."""
-        source = make_source(model.config["data"])
-        split = prepare(source, "train", model.spec.tokenizer, model.spec.seq_len, self.cache)
-        return split, not source.streaming and model.data_key not in (None, Turns.of_split(split, source.shares).key)
+    def training_text(self, model: Model, run: dict[str, Any]) -> tuple[Split, bool]:
+        """The training split of a `run` of its lineage as it reads now, and whether that is known to have changed."""
+        source, key = make_source(run["data"]), run.get("data_key", model.data_key)
+        split = prepare(source, "train", model.spec.tokenizer, run.get("seq_len") or model.spec.seq_len, self.cache)
+        return split, not source.streaming and key not in (None, Turns.of_split(split, source.shares).key)
 
     def new_file(self, name: str) -> Path:
         if name.endswith(".png"):

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from operator import or_
 from typing import NamedTuple, cast
@@ -12,6 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ccdd.common.errors import UserError, require
+from ccdd.common.options import get
 from ccdd.common.registry import register
 from ccdd.data.loaders import sampled
 from ccdd.data.messages import Message
@@ -163,22 +163,26 @@ def puzzle_source(job: Job, model: Model, fix: str = "") -> PuzzleSource:
 
 def unseen(job: Job, model: Model, source: PuzzleSource, problems: list[Problem]) -> list[Problem]:
     """A source keeps its own test problems out of training, while its files are unchanged. Any others are checked."""
-    seen, has_changed = [False] * len(problems), False
-    for config in lineage(model.config):
-        own, is_parent = config.get("data") or {}, config is not model.config
-        if own.get("kind") != source.kind or own["puzzle"] != source.puzzle:
-            continue
-        if not is_parent and (own.get("train") or own.get("test")):
-            with suppress(UserError):  # its own test problems can be graded without its training file
-                has_changed = job.training_text(model)[1]
-        with suppress(UserError) if is_parent else nullcontext():
+    seen, runs = [False] * len(problems), list(lineage(model.config, model.path))
+    is_unsure = bool(runs[-1].get("branch") or runs[-1].get("checkpoint")) and not model.spec.architecture.base
+    for run in (run for run in runs if (get(run, "data.kind"), get(run, "data.puzzle")) == ("puzzle", source.puzzle)):
+        own, has_changed = run["data"], False
+        try:
+            has_changed = bool(own.get("train") or own.get("test")) and job.training_text(model, run)[1]
             if source.settings() != own:
                 seen = list(map(or_, seen, cast(PuzzleSource, make_source(own)).seen(problems)))
-    require(
-        not has_changed,
-        f"The puzzle files of {model.path} have changed since training, so it is not known which problems it has seen."
-        "\nRestore them, and give other problems under another name, as in data=sat5 data.test=FILE.",
-    )
+        except UserError:
+            if run is model.config and source.settings() != own:
+                raise
+            is_unsure = True
+        require(
+            not (has_changed and run is model.config),
+            f"The puzzle files of {model.path} have changed since training, so it is not known which problems it has "
+            "seen.\nRestore them, and give other problems under another name, as in data=sat5 data.test=FILE.",
+        )
+        is_unsure |= has_changed
+    if is_unsure:
+        model.warn(f"{model.path} may have trained on these problems: a parent or a puzzle file is gone or changed.")
     require(not all(seen), f"{model.path} was trained on every one of these problems. Give it others.")
     if any(seen):
         log.warning(f"{model.path} was trained on {sum(seen)} of these problems, so they are left out.")

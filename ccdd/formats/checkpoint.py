@@ -101,15 +101,21 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return migrated_checkpoint(contents)
 
 
-def lineage(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """A run's settings, then those of each run that it was tuned or branched from, as far as they are still found."""
+def lineage(config: dict[str, Any], path: str | Path = ".") -> Iterator[dict[str, Any]]:
+    """A run's settings, then those of each run that it was tuned or branched from, as far as they are still found.
+
+    A parent's path is stored as it was typed, so it is also tried from the folders above the run's own `path`.
+    Its settings come with its `data_key`.
+    """
     yield config
     seen: set[str | None] = {None}
     with suppress(UserError, OSError):
         while (parent := config.get("branch") or config.get("checkpoint")) not in seen:
             seen.add(parent)
-            stored = read_checkpoint(find_checkpoint(str(parent)))["ccdd"]
-            yield (config := with_data_commit(stored["config"], stored.get("commits", {})))
+            places = (folder / str(parent) for folder in (Path(), *Path(path).absolute().parents))
+            stored = read_checkpoint(path := find_checkpoint(next(filter(Path.exists, places), str(parent))))["ccdd"]
+            config = with_data_commit(stored["config"], stored.get("commits", {}))
+            yield config | {"data_key": stored.get("data_key")}
 
 
 def write_checkpoint(contents: dict[str, Any], path: Path, copies: Sequence[Path] = (), rotate: bool = True) -> None:

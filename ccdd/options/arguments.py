@@ -17,6 +17,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ccdd.common import registry
 from ccdd.common.errors import UserError, first_line, require
 from ccdd.options.layers import TYPED, Assignment, Layer, Origin, choices_first, leaves
 
@@ -142,7 +143,10 @@ def sort_arguments(command: str, arguments: list[str], folder: str | None, origi
             f"{argument} is several values. Add -m to run the command for each, or write a list as {name}=[a,b], "
             "where the option takes one.",
         )
-        if name == "model" and value not in group_options(name, folder) and any("plugins=" in a for a in arguments):
+        may_be_method = name == "model" and (
+            value in registry.names("method") or any("plugins=" in a for a in arguments)
+        )
+        if may_be_method and value not in group_options(name, folder):
             found.values.append(Assignment("model.name", value, origin))  # a plug-in's method needs no file
         elif group_options(name, folder) and not value.startswith("{"):
             found.choices[name] = value

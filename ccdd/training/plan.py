@@ -194,7 +194,7 @@ class Plan:
         theirs = self.parent.config if self.parent else {}
         if self.folder.is_new_branch and names_other_data(self.before, self.merged):
             theirs = with_data_commit(self.before, self.folder.commits)
-        require_unseen(source, lineage(theirs), self.cache)
+        require_unseen(source, lineage(theirs, self.parent.path if self.parent else "."), self.cache)
         sizes = settings.seq_len, settings.batch_size, settings.micro_batch_size or VALIDATION_BATCH
         limit, workers = settings.validation.limit, settings.workers
         return TextDataModule(source, self._tokenizer(), *sizes, settings.seed, self.cache, limit, workers)

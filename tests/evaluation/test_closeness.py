@@ -140,7 +140,7 @@ def test_a_sweep_reports_copying_and_the_passes_of_an_adaptive_rule(tmp_path, tr
     text.unlink()
     assert "copied" not in evaluate(run, tmp_path, *options)["real"]
     warnings = capsys.readouterr().err
-    assert "copying from it is not measured" in warnings and "differ in tokenizer" not in warnings
+    assert "copied and non_words are left out" in warnings and "differ in tokenizer" not in warnings
     evaluate(f"[{run},{trained}]", tmp_path, *options, "task.judge=null")
     assert "differ in tokenizer" in capsys.readouterr().err
     command = ["evaluate", f"checkpoint={run}", f"output_dir={tmp_path}", *options]

@@ -1,4 +1,5 @@
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -99,26 +100,36 @@ def test_problems_from_the_training_data_are_left_out(runs, tmp_path, capsys):
     assert "trained on 3 of these" in capsys.readouterr().err
 
 
-def test_problems_that_a_parent_trained_on_are_left_out(runs, tmp_path):
+def test_problems_that_a_parent_trained_on_are_left_out_from_any_folder(runs, tmp_path, monkeypatch, capsys):
     source = make_source(stored(runs["mdlm"])["ccdd"]["config"]["data"])
     file = write_problems(tmp_path / "test.jsonl", source.problems("train")[:3] + source.problems("test")[:2])
-    tuned = train(tmp_path / "tuned", f"checkpoint={runs['mdlm']}", "data=countdown3", *SIZES, file, "seq_len=36")
+    shutil.copytree(runs["mdlm"], tmp_path / "parent")
+    monkeypatch.chdir(tmp_path)
+    tuned = train(tmp_path / "tuned", "checkpoint=parent", "data=countdown3", *SIZES, file, "seq_len=36")
+    monkeypatch.chdir(tmp_path.parent)
     results = evaluate(tuned, tmp_path, "task=puzzles", "steps=2")
-    assert (results["problems"], results["left_out"]) == (2, 3)
+    assert (results["problems"], results["left_out"]) == (2, 3) and "may have" not in capsys.readouterr().err
+    shutil.rmtree(tmp_path / "parent")
+    assert evaluate(tuned, tmp_path, "task=puzzles", "steps=2")["problems"] == 5
+    assert "may have trained on these" in capsys.readouterr().err
 
 
 def test_a_test_file_that_now_holds_trained_problems_is_refused(tmp_path, capsys):
     problems = make_source({"kind": "puzzle", "train_size": 50}).problems("train")
     write_problems(known := tmp_path / "train.jsonl", problems[:40])
     file = write_problems(tmp_path / "test.jsonl", problems[40:45])
-    run = train(tmp_path / "run", "experiment=sudoku4", "model=mdlm", f"data.train={known}", file, "seq_len=34")
+    options = ("data=sudoku4", "model=mdlm", f"data.train={known}", file, "seq_len=34")
+    run = train(tmp_path / "run", *options)
     write_problems(tmp_path / "test.jsonl", problems[:5])
     command = ["evaluate", "task=puzzles", f"checkpoint={run}", f"output_dir={tmp_path}"]
     assert "have changed since training" in refusal(capsys, command)
+    evaluate(train(tmp_path / "tuned", f"checkpoint={run}", *options), tmp_path, "task=puzzles", "steps=2")
+    assert "may have trained on these" in capsys.readouterr().err
     write_problems(tmp_path / "test.jsonl", problems[44:])
-    assert evaluate(run, tmp_path, "task=puzzles", "steps=2")["problems"] == 6
-    known.unlink()
-    assert evaluate(run, tmp_path, "task=puzzles", "steps=2")["problems"] == 6
+    for is_gone in (False, True):
+        assert evaluate(run, tmp_path, "task=puzzles", "steps=2")["problems"] == 6
+        assert ("may have trained on these" in capsys.readouterr().err) == is_gone
+        known.unlink(missing_ok=True)
 
 
 def test_a_probe_gets_each_puzzle_once():

@@ -199,13 +199,13 @@ def training_split(job: Job, model: Model, wanted: bool | Literal["auto"]) -> Sp
         source = make_source(settings)
         if wanted == "auto" and (source.streaming or any(one.kind == "hub" for one in source.sources)):
             return None
-        split, has_changed = job.training_text(model)
+        split, has_changed = job.training_text(model, model.config)
         require(not has_changed, "The text has changed since training.")
         return split
     except UserError as error:
         if wanted is True:
             raise UserError(f"{error}\nThat is the checkpoint's training text. Leave out task.copied=true.") from error
-        model.warn(f"The training text of {model.path} is gone or has changed, so copying from it is not measured.")
+        model.warn(f"The training text of {model.path} is gone or changed, so copied and non_words are left out.")
         return None
 
 
