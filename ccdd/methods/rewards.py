@@ -54,11 +54,6 @@ class Critic(nn.Module):
         return (odds * rows.scored).sum(1) / rows.scored.sum(1).clamp(min=1)
 
 
-def _first_of_groups(batch: CleanBatch, size: int) -> CleanBatch:
-    parts: list[Any] = [part[::size] if isinstance(part, Tensor) else part for part in batch]
-    return CleanBatch(*parts)._replace(step_rows=-(-batch.step_rows // size), head_rows=None, host=None)
-
-
 def _centred(groups: Tensor) -> Tensor:
     """[groups, size], less each group's mean, and 0 at NaN. Equal values give exactly 0, however a mean rounds."""
     largest = groups.nan_to_num(-torch.inf).amax(1, keepdim=True)
@@ -171,7 +166,8 @@ class Rewards(Wrapper):
         size, weight = self.options.group, self.options.ordinary
         # The loss of jumps would undo what the rewards teach them, and the bound reads no latent.
         batch = batch._replace(latents=None) if "jumps" in self.needs else batch
-        rows = _first_of_groups(batch, size)
+        parts: list[Any] = [part[::size] if isinstance(part, Tensor) else part for part in batch]
+        rows = CleanBatch(*parts)._replace(step_rows=-(-batch.step_rows // size), head_rows=None, host=None)
         if (reencode := batch.reencode) is not None:  # it takes as many rows as the batch has
             rows = rows._replace(reencode=lambda tokens: reencode(tokens.repeat_interleave(size, 0))[::size])
         losses = self.method.loss(network, rows, replace(noise, index=noise.index[::size] // size))
@@ -200,8 +196,7 @@ class Rewards(Wrapper):
         rewards = torch.zeros_like(tokens[:, 0]).double() if self.judge is None else self.judge(prompts, tokens)
         if self.critic is None:
             return rewards, {}
-        own = _first_of_groups(batch, self.options.group)  # each group is set against the real text of its prompt
-        real = self.critic(self._shown(own.tokens, own), own).repeat_interleave(self.options.group)
+        real = self.critic(self._shown(batch.tokens, batch), batch)
         sampled = self.critic(self._shown(tokens, prompts), prompts)
         loss = batch.over_real(torch.ones_like(tokens)) * (F.softplus(-real) + F.softplus(sampled))
         rewards = rewards.nan_to_num(0, torch.inf) + self.options.weighted["critic"] * sampled.detach().sigmoid()

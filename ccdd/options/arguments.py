@@ -143,10 +143,8 @@ def sort_arguments(command: str, arguments: list[str], folder: str | None, origi
             f"{argument} is several values. Add -m to run the command for each, or write a list as {name}=[a,b], "
             "where the option takes one.",
         )
-        may_be_method = name == "model" and (
-            value in registry.names("method") or any("plugins=" in a for a in arguments)
-        )
-        if may_be_method and value not in group_options(name, folder):
+        may_be_method = value in registry.names("method") or any("plugins=" in one for one in arguments)
+        if name == "model" and may_be_method and value not in group_options(name, folder):
             found.values.append(Assignment("model.name", value, origin))  # a plug-in's method needs no file
         elif group_options(name, folder) and not value.startswith("{"):
             found.choices[name] = value
