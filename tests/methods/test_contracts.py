@@ -50,7 +50,7 @@ def test_a_network_that_cannot_serve_its_method_is_refused(options, cause, tmp_p
     [
         ("model=mdlm model.self_conditioning=true p_prompt=0.2 model.dropout=0.1", ["model.self_conditioning"]),
         ("objective=jumps p_r=0.5 loss.latent_weight=constant p_drop=0.3", ["p_r", "loss.latent_weight"]),
-        ("objective=rollout p_prompt=0.2 +loss.options.through=true", ["p_prompt"]),
+        ("objective=rollout p_r=0.5 p_prompt=0.2 +loss.options.through=true", ["p_r"]),
         ("model.self_conditioning=true p_r=0.5 latent_path=flow schedule.lag=2 p_uniform=0.1", ["p_uniform"]),
     ],
 )
