@@ -109,7 +109,8 @@ class EvidenceHead(VocabularyHead):
         noise = torch.randn(clean.shape, generator=random)
         tried = F.pad(torch.logspace(-1, math.log10(40), 48), (1, 0))
         posteriors = (_evidence(a * clean + noise, a, a, self.residual) @ columns + prior for a in tried)
-        entropies = torch.stack([torch.special.entr(logits.softmax(1)).sum(1).mean() for logits in posteriors])
+        # As numbers, since a small tensor that is kept can stop the heap from reusing the large ones around it.
+        entropies = tried.new_tensor([float(torch.special.entr(one.softmax(1)).sum(1).mean()) for one in posteriors])
         told = (entropies[0] - entropies).cummax(0).values
         wanted = torch.linspace(0, FULL_SHARE, POINTS) * told[-1]
         above = torch.searchsorted(told, wanted).clamp(1, len(told) - 1)
